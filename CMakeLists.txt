@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.24)
+project(lapgan_fast LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # It would mix code built for different instruction sets.
+set(LAPGAN_CUDA auto CACHE STRING "Build the CUDA kernel: auto, on or off")
+option(LAPGAN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(LAPGAN_EMULATE_AVX512 "Add a level with AVX-512's vector width that runs on AVX2, for tests" OFF)
+
+include_directories(csrc)
+if(LAPGAN_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g1;-O1>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+pybind11_add_module(_core NO_EXTRAS csrc/module.cpp csrc/runtime.cpp csrc/pyramid/bind.cpp csrc/pyramid/plan.cpp
+                    csrc/parzen/bind.cpp)
+target_link_libraries(_core PRIVATE Threads::Threads)
+install(TARGETS _core DESTINATION lapgan_fast)
+
+# Only GCC's OpenMP on Linux shares torch's thread pool. A second runtime is slow or crashes.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+function(add_instruction_set name vector_bytes)
+  add_library(${name} OBJECT csrc/pyramid/step.cpp csrc/parzen/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE LF_ISA=${name} LF_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math -Wall -Wno-psabi ${ARGN})
+  target_link_libraries(_core PRIVATE ${name})
+endfunction()
+
+add_instruction_set(baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
+  add_instruction_set(avx2 32 ${avx2_flags})
+  if(LAPGAN_EMULATE_AVX512)
+    add_instruction_set(avx512 64 ${avx2_flags})
+    target_compile_definitions(_core PRIVATE LF_EMULATE_AVX512)
+  else()
+    add_instruction_set(avx512 64 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  endif()
+endif()

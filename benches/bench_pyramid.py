@@ -1,0 +1,115 @@
+"""Pyramid ops beside OpenCV, kornia, kornia-rs, convolutions, and a copy of as many bytes as the op moves."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import pyramid_peers as peers
+import pytest
+import torch
+from race import Job, peak_bytes
+from torch import Tensor
+
+import lapgan_fast as lf
+from lapgan_fast import _core, backends
+
+SHAPES = {
+    "1x3x32x32": (1, 3, 32, 32),
+    "128x3x32x32": (128, 3, 32, 32),
+    "128x3x64x64": (128, 3, 64, 64),
+    "16x3x256x256": (16, 3, 256, 256),
+    "8x3x1024x1024": (8, 3, 1024, 1024),
+    "1080p": (1, 3, 1080, 1920),
+    "odd": (random.randrange(3, 20), 3, random.randrange(101, 500, 2), random.randrange(101, 500, 2)),
+}
+OPS = ("pyr_down", "pyr_up", "laplacian_pyramid", "reconstruct")
+VARIANTS = {
+    "channels-last": {"memory_format": torch.channels_last},
+    "float64": {"dtype": torch.float64},
+    "float16": {"dtype": torch.float16},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "uint8": {"dtype": torch.uint8},
+    "box": {"filter": "box"},
+    "lapgan": {"filter": "lapgan"},
+    "avx2": {},
+}
+
+
+def depth(x: Tensor) -> int:
+    return min(5, min(x.shape[-2:]).bit_length() - 3)
+
+
+def call(op: str, x: Tensor, filter: str = "binomial") -> tuple[list[Any], Job]:
+    """The op's arguments for images x, and our call."""
+    if op == "pyr_up":
+        arguments = [lf.pyr_down(x, filter=filter), tuple(x.shape[-2:])]
+    else:
+        arguments = [lf.laplacian_pyramid(x, depth(x), filter=filter) if op == "reconstruct" else x]
+    function, levels = getattr(lf, op), [depth(x)] if op == "laplacian_pyramid" else []
+    given = (*arguments, *levels)
+    return arguments, lambda: function(*given, filter=filter)
+
+
+def listed(value: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else list(value)
+
+
+def copy_job(inputs: list[Tensor], outputs: list[Tensor]) -> Job:
+    """A copy into fresh huge pages that reads and writes as many bytes in all as the op."""
+    source = torch.ones(sum(x.nbytes for x in inputs + outputs) // 8, device=inputs[0].device)
+
+    def copy() -> Tensor:
+        target = torch.empty_like(source)
+        if target.is_cpu:
+            _core.prefer_huge_pages(target.data_ptr(), target.nbytes)
+        return target.copy_(source)
+
+    return copy
+
+
+def rivals(op: str, x: Tensor, filter: str = "binomial") -> dict[str, Job]:
+    arguments, ours = call(op, x, filter)
+    inputs, outputs = listed(arguments[0]), listed(ours())
+    jobs = {"ours": ours, "copy": copy_job(inputs, outputs)}
+    if x.is_floating_point():
+        jobs |= peers.convolution_jobs(op, arguments, peers.Convolutions(x, depth(x), filter))
+    if filter == "binomial" and x.is_cpu and x.element_size() != 2:
+        jobs |= peers.image_library_jobs(op, inputs, outputs)
+    if filter == "binomial" and x.is_cpu and x.is_floating_point():
+        jobs |= peers.kornia_jobs(op, arguments, depth(x))
+    return jobs
+
+
+def loss_rivals(x: Tensor) -> dict[str, Job]:
+    pred, target = x.requires_grad_(), torch.rand_like(x)
+    ours = {"ours": lambda: torch.autograd.grad(lf.laplacian_loss(pred, target, depth(x)), pred)}
+    return ours | peers.convolution_jobs("laplacian_loss", [pred, target], peers.Convolutions(x, depth(x)))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("op", OPS)
+def test_pyramid(compare: Any, benchmark: Any, op: str, shape: str) -> None:
+    results = compare(rivals(op, torch.rand(SHAPES[shape])), rounds=5)
+    benchmark.extra_info.update(shape=SHAPES[shape], bytes=2 * results["copy"].nbytes)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_loss(compare: Any, benchmark: Any, shape: str) -> None:
+    jobs = loss_rivals(torch.rand(SHAPES[shape]))
+    compare(jobs, rounds=5)
+    peaks = {name: peak_bytes(jobs[name]) for name in ("ours", "torch.compile")}
+    benchmark.extra_info.update(shape=SHAPES[shape], peak_bytes=peaks)
+
+
+@pytest.mark.parametrize("shape", ["128x3x32x32", "16x3x256x256"])
+@pytest.mark.parametrize("op", ["pyr_down", "laplacian_pyramid"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variant(compare: Any, variant: str, op: str, shape: str) -> None:
+    options = dict(VARIANTS[variant])
+    filter, planar = options.pop("filter", "binomial"), 255 * torch.rand(SHAPES[shape])
+    jobs = rivals(op, planar.to(**options) if options else planar, filter) | {"planar float32": call(op, planar)[1]}
+    if variant == "avx2":
+        if backends.instruction_set() != "avx512":
+            pytest.skip("AVX2 is not below this CPU's own level")
+        jobs["ours"] = backends.forced_instruction_set("avx2")(jobs["ours"])
+    compare(jobs, rounds=3)

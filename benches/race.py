@@ -1,0 +1,87 @@
+"""Timing rivals against each other, and the results file."""
+
+import ctypes
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lapgan_fast import backends
+
+Job = Callable[[], Any]
+
+BURST_SECONDS = 0.04
+PEERS = ("torch", "triton", "numpy", "opencv-python-headless", "kornia", "kornia-rs", "faiss-cpu", "pykeops")
+
+
+def timed(job: Job) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = job()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def race(jobs: Mapping[str, Job], rounds: int = 7, warm_up: bool = True) -> tuple[dict[str, float], dict[str, Any]]:
+    """The median seconds and the last result of each job, the jobs taking turns.
+
+    A turn is a burst of calls, so that no job is judged while its rival's threads still spin.
+    """
+    results = {name: job() for name, job in jobs.items()} if warm_up else {}
+    medians: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            burst: list[float] = []
+            while sum(burst) < BURST_SECONDS or (len(burst) < 3 and burst[0] < 0.1):
+                results[name] = None
+                seconds, results[name] = timed(job)
+                burst.append(seconds)
+            medians[name].append(statistics.median(burst[len(burst) // 3 :]))
+    return {name: statistics.median(times) for name, times in medians.items()}, results
+
+
+def peak_bytes(job: Job) -> int:
+    """How far the resident memory rises while the job runs, whoever allocates it. Linux only."""
+
+    def kilobytes(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kilobytes("VmRSS")
+    job()
+    return 1024 * (kilobytes("VmHWM") - before)
+
+
+def machine() -> dict[str, Any]:
+    installed = {
+        package.name.lower().replace("_", "-"): package.version for package in importlib.metadata.distributions()
+    }
+    cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    fields = [re.findall(rf"{field}\s*: (.*)", cpu)[:1] for field in ("model name", "cpu family", "model")]
+    return {
+        "cpu": "{}, family {} model {}".format(*sum(fields, [])) if all(fields) else platform.processor(),  # noqa: RUF017
+        "instruction_set": backends.instruction_set(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "python": platform.python_version(),
+        "versions": {name: installed[name] for name in PEERS if name in installed},
+    }
+
+
+def record(case: str, figures: dict[str, Any]) -> None:
+    """Add a case to the file that LAPGAN_RESULTS names, if it names one."""
+    if name := os.environ.get("LAPGAN_RESULTS"):
+        path = Path(name)
+        cases = json.loads(path.read_text())["cases"] if path.exists() else {}
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted({**cases, case: rounded}.items())]
+        path.write_text(f'{{"machine": {json.dumps(machine())},\n "cases": {{\n' + ",\n".join(lines) + "\n}}\n")

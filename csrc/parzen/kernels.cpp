@@ -1,0 +1,98 @@
+// The Parzen entry points: each divides its work into tasks.
+#include "parzen/dense.h"
+#include "parzen/screen.h"
+
+namespace lf::LF_ISA {
+namespace {
+
+Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
+
+// Rows that make a task worth handing to a thread.
+Index rows_per_task(Index columns) { return max<Index>(1, 65536 / max<Index>(columns, 16)); }
+
+template <class T>
+void scan_as(const Scan& scan, int threads) {
+  const Index blocks = ceil_div(scan.x.rows, scan.block);
+  parallel_for(blocks * scan.segments, threads, [&](Index task, int) {
+    const Index first = task % blocks * scan.block, segment = task / blocks;
+    const Index begin = scan.y.rows * segment / scan.segments, end = scan.y.rows * (segment + 1) / scan.segments;
+    Ledger<T> ledger(scan, first, min(scan.block, scan.x.rows - first), segment);
+    if (scan.method == Method::stream) {
+      for (Index j = begin; j < end; ++j)
+        for (Index q = 0; q < ledger.count; ++q) ledger.refine(q, j);
+    } else if (scan.method == Method::screen) {
+      Screen<T>(scan, ledger).run(begin, end);
+    } else {
+      DenseScan<T>(scan, ledger).run(begin, end);
+    }
+    ledger.refine_waiting();
+  });
+}
+
+void scan(const Scan& scan, int threads) {
+  scan.x.dtype == DType::f64 ? scan_as<double>(scan, threads) : scan_as<float>(scan, threads);
+}
+
+template <class T>
+void product_as(const Matrix& left, const T* centre, const Matrix& right, T* out, double* norms, int threads) {
+  constexpr Index P = kPanel<T>, kWidest = 512;
+  const Index height = left.rows > 32 * kTallestTile ? 4 * kTallestTile : kTallestTile / 2;
+  for (Index column = 0; column < right.rows; column += kWidest) {
+    const Index width = min(kWidest, right.rows - column);
+    Packed<T> packed(width, right.columns);
+    parallel_for(packed.panels, threads, [&](Index panel, int) {
+      packed.fill(panel, right, column + panel * P, min(P, width - panel * P), nullptr);
+    });
+    parallel_for(ceil_div(left.rows, height), threads, [&](Index task, int) {
+      Multiplier<T> multiplier(packed);
+      const Index end = min(left.rows, (task + 1) * height);
+      for (Index first = task * height; first < end; first += multiplier.height) {
+        const Index rows = min(multiplier.height, end - first);
+        multiplier.template run<false>(left, first, rows, centre, [&](Index panel, const T* tile) {
+          for (Index r = 0; r < rows; ++r)
+            convert(tile + r * P, out + (first + r) * right.rows + column + panel * P, min(P, width - panel * P));
+        });
+        if (norms) convert(multiplier.norms, norms + first, rows);
+      }
+    });
+  }
+}
+
+void product(const Matrix& left, const void* centre, const Matrix& right, void* out, double* norms, int threads) {
+  if (right.dtype == DType::f64) return product_as(left, static_cast<const double*>(centre), right, static_cast<double*>(out), norms, threads);
+  product_as(left, static_cast<const float*>(centre), right, static_cast<float*>(out), norms, threads);
+}
+
+void grouped_distances(const Matrix& x, const Matrix& y, double* out, int threads) {
+  const Index group = y.rows / x.rows, step = rows_per_task(x.columns);
+  const auto distance = x.dtype == DType::f64 ? squared_distance<double> : squared_distance<float>;
+  parallel_for(ceil_div(y.rows, step), threads, [&](Index task, int) {
+    for (Index j = task * step; j < min(y.rows, (task + 1) * step); ++j) out[j] = distance(x, j / group, y, j);
+  });
+}
+
+void pull(const Matrix& x, const Matrix& y, Index runs, const Index* i, const Index* starts, const Index* j,
+          const double* weight, double* out, int threads) {
+  const Index step = ceil_div(rows_per_task(x.columns), 4);
+  parallel_for(ceil_div(runs, step), threads, [&](Index task, int) {
+    constexpr Index kPiece = 1024;
+    alignas(64) double spare[2][kPiece];
+    for (Index r = task * step; r < min(runs, (task + 1) * step); ++r)
+      for (Index start = 0; start < x.columns; start += kPiece) {
+        const Index n = min(kPiece, x.columns - start);
+        const double* from = stretch_of(x, i[r], start, n, spare[0]);
+        double* __restrict sum = out + r * x.columns + start;
+        for (Index k = 0; k < n; ++k) sum[k] = 0;
+        for (Index p = starts[r]; p < starts[r + 1]; ++p) {
+          const double* to = stretch_of(y, j[p], start, n, spare[1]);
+          for (Index k = 0; k < n; ++k) sum[k] += weight[p] * (to[k] - from[k]);
+        }
+      }
+  });
+}
+
+}  // namespace
+
+extern const ParzenKernels kParzen{scan, product, grouped_distances, pull};
+
+}  // namespace lf::LF_ISA

@@ -1,0 +1,109 @@
+// Portable vectors, for the files that are compiled once per instruction set.
+//
+// Those files call no inline function from outside the LF_ISA namespace, the standard library included: the
+// linker keeps one copy of each, and it could be the AVX-512 one.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "runtime.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define LF_INLINE inline __attribute__((always_inline))
+#define LF_LAMBDA __attribute__((always_inline))
+#define LF_UNROLL _Pragma("GCC unroll 16")
+
+namespace lf::LF_ISA {
+
+template <class T>
+constexpr int kLanes = LF_VECTOR_BYTES / sizeof(T);
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+template <class T, int L>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(L * sizeof(T))));
+  typedef T unaligned __attribute__((vector_size(L * sizeof(T)), aligned(1), may_alias));
+};
+template <class T>
+struct VectorOf<T, 1> {
+  using type = T;
+  using unaligned = T;
+};
+template <class T, int L = kLanes<T>>
+using Vec = typename VectorOf<T, L>::type;
+
+// The signed integer as wide as T, which is also the lane of a comparison.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+
+template <class V>
+LF_INLINE V min(V a, V b) { return a < b ? a : b; }
+template <class V>
+LF_INLINE V max(V a, V b) { return a > b ? a : b; }
+LF_INLINE Index round_up(Index n, Index step) { return (n + step - 1) / step * step; }
+
+template <class To, class From>
+LF_INLINE To bit_cast(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <int L, class T>
+LF_INLINE Vec<T, L> load(const T* p) { return *reinterpret_cast<const typename VectorOf<T, L>::unaligned*>(p); }
+template <int L, class T>
+LF_INLINE void store(T* p, Vec<T, L> v) { *reinterpret_cast<typename VectorOf<T, L>::unaligned*>(p) = v; }
+template <int L, class T>
+LF_INLINE Vec<T, L> splat(T value) { return value - Vec<T, L>{}; }
+
+template <class Pattern, class V, std::size_t... I>
+LF_INLINE V shuffle_lanes(V a, V b, std::index_sequence<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::source(I)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Pattern::source(I)...});
+#endif
+}
+
+// Lane i of the result is lane Pattern::source(i) of a followed by b.
+template <class Pattern, class V>
+LF_INLINE V shuffle(V a, V b) { return shuffle_lanes<Pattern>(a, b, std::make_index_sequence<sizeof a / sizeof a[0]>{}); }
+
+template <int L, class T>
+LF_INLINE T sum_lanes(Vec<T, L> v) {
+  if constexpr (L == 1) {
+    return v;
+  } else {
+    struct Halves {
+      Vec<T, L / 2> low, high;
+    } halves;
+    __builtin_memcpy(&halves, &v, sizeof v);
+    return sum_lanes<L / 2, T>(halves.low + halves.high);
+  }
+}
+
+// Calls f with the widest lane count that fits in n.
+template <class T, class F>
+LF_INLINE void with_lanes(Index n, const F& f) {
+  if (n >= kLanes<T>) return f(Constant<kLanes<T>>{});
+  if constexpr (kLanes<T> > 8)
+    if (n >= 8) return f(Constant<8>{});
+  if constexpr (kLanes<T> > 4)
+    if (n >= 4) return f(Constant<4>{});
+  f(Constant<1>{});
+}
+
+// Covers [0, n) with vectors, for n >= L. The last one overlaps its neighbour, so f must bear repeating.
+template <int L, class F>
+LF_INLINE void for_vectors(Index n, const F& f) {
+  for (Index i = 0; i < n - L; i += L) f(i);
+  f(n - L);
+}
+
+}  // namespace lf::LF_ISA

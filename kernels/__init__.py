@@ -1,0 +1,1 @@
+"""Triton kernels. They only loop: tables, bounds and plans come from lapgan_fast."""

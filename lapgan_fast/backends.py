@@ -1,0 +1,94 @@
+"""Which code runs an op: the choice of back end and of CPU instruction set."""
+
+import functools
+import importlib.util
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+if importlib.util.find_spec("lapgan_fast._core") is None:
+    raise ImportError(
+        "lapgan_fast has no compiled core here. If Python started in the repository's root, the source folder hides "
+        "the installed package: start it elsewhere, or install with `pip install -e .`"
+    )
+
+from lapgan_fast import _core
+
+NAMES = ("reference", "cpu", "triton", "cuda")
+
+# In the order of DType in csrc/runtime.h.
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int16, torch.int8)
+
+
+class _Choice(threading.local):
+    forced = ""
+
+
+choice = _Choice()
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Force a back end in this thread. Backward passes use the one that their forward pass used."""
+    if name not in NAMES:
+        raise ValueError(f"backend must be one of {', '.join(NAMES)}, not {name!r}")
+    if reason := why_missing(name):
+        raise RuntimeError(f"the {name} back end is not available: {reason}")
+    before, choice.forced = choice.forced, name
+    try:
+        yield
+    finally:
+        choice.forced = before
+
+
+@functools.cache
+def interpreting() -> bool:
+    """Whether Triton runs kernels on the CPU, in its interpreter."""
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def why_missing(name: str) -> str | None:
+    if name in ("triton", "cuda") and importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if name == "triton" and not (torch.cuda.is_available() or interpreting()):
+        return "there is no GPU, and TRITON_INTERPRET is not 1"
+    if name == "cuda" and not hasattr(_core, "cuda"):
+        return "this build has no CUDA kernel (install with nvcc on the PATH)"
+    if name == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
+        return "there is no CUDA GPU"
+    return None
+
+
+def resolve(forced: str, device: torch.device) -> str:
+    """The back end for tensors on `device`, given the one that was forced, if any."""
+    if not forced:
+        if device.type != "cuda":
+            return "cpu" if device.type == "cpu" else "reference"
+        if reason := why_missing("triton"):
+            raise RuntimeError(f'CUDA tensors need Triton, or `lf.backend("reference")`: {reason}')
+        return "triton" if why_missing("cuda") else "cuda"
+    wanted = "cpu" if forced == "cpu" or (forced == "triton" and interpreting() and device.type == "cpu") else "cuda"
+    if forced != "reference" and device.type != wanted:
+        raise RuntimeError(f"the {forced} back end cannot take tensors on {device}")
+    return forced
+
+
+def instruction_set() -> str:
+    return _core.instruction_sets()[_core.current_level()]
+
+
+@contextmanager
+def forced_instruction_set(name: str) -> Iterator[None]:
+    """Run the CPU kernels of a lower instruction set, in every thread. For tests and benchmarks."""
+    if name not in _core.instruction_sets():
+        raise RuntimeError(f"this CPU has {', '.join(_core.instruction_sets())}, not {name}")
+    before = _core.current_level()
+    _core.set_level(_core.instruction_sets().index(name))
+    try:
+        yield
+    finally:
+        _core.set_level(before)

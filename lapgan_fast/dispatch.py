@@ -1,0 +1,75 @@
+"""What torch is doing around a call, which decides how much of torch's machinery the call must go through."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+_library = torch.library.Library("lapgan_fast", "DEF")
+
+
+def register(
+    schema: str,
+    compute: Callable[..., Any],
+    shapes: Callable[..., Any],
+    setup_context: Callable[..., Any] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> None:
+    """Define torch.ops.lapgan_fast.NAME. `custom_op` would import the compiler at the first call, which takes seconds."""
+    name = _library.define(schema)
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lapgan_fast::{name}", shapes, lib=_library)
+    if backward is not None:
+        torch.library.register_autograd(f"lapgan_fast::{name}", backward, setup_context=setup_context, lib=_library)
+
+
+def transforming() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def has_memory(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the tensors' memory holds their values, with nothing tracing the call."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return False
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if type(tensor) not in _ORDINARY or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
+            return False
+    return True
+
+
+def wants_gradient(tensors: Sequence[torch.Tensor | None]) -> bool:
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def refuse_forward_mode() -> None:
+    """A registered op has no forward derivative, and torch would silently take it for zero."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("forward-mode differentiation cannot pass through this lapgan_fast op")
+
+
+def cached_when_eager(function: F) -> F:
+    """Cache by arguments, except under torch.compile and torch.export, whose sizes may be symbols."""
+    cached = functools.lru_cache(maxsize=1024, typed=True)(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if is_compiling():
+            return function(*arguments)
+        try:
+            return cached(*arguments)
+        except TypeError:  # Lists and symbolic sizes have no hash. Any other TypeError comes again.
+            pass
+        return function(*arguments)
+
+    return cast(F, call)

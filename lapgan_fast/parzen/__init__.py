@@ -1,0 +1,1 @@
+"""Parzen-window densities: screen with a bound, refine what may matter, reduce online."""

@@ -1,0 +1,115 @@
+"""Parzen windows in which each query has samples of its own. Each value is read once, and nothing is screened."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from lapgan_fast import dispatch
+from lapgan_fast.backends import choice
+from lapgan_fast.parzen import inputs
+from lapgan_fast.parzen.engine import kernels_for
+from lapgan_fast.parzen.estimator import HALF_LOG_TWO_PI
+from lapgan_fast.parzen.inputs import Array, Sigma
+from lapgan_fast.parzen.terms import Partial
+from lapgan_fast.sums import ordered_sum
+
+
+def parzen_conditional(
+    x: Array,
+    samples: Array,
+    sigma: Sigma,
+    dim: float | None = None,
+    *,
+    tol: float | None = None,
+    log_weights: Array | None = None,
+) -> Tensor:
+    """[M]: the log-density of x[i] under samples[i], for x [M, ...] and samples [M, N, ...].
+
+    `dim` replaces D in the normaliser, for values that lie in a subspace. `log_weights` is [N] or [M, N].
+    """
+    x, samples = inputs.tensor(x, "x"), inputs.tensor(samples, "samples")
+    if samples.ndim < 2 or samples.shape[0] != x.shape[0]:
+        raise ValueError(
+            f"samples must be [{x.shape[0]}, N, ...], with N rows for each of x, not {list(samples.shape)}"
+        )
+    inputs.check_match(x, samples, samples.shape[2:])
+    queries, count = samples.shape[:2]
+    if dim is not None and not 0 <= dim < math.inf:
+        raise ValueError(f"dim must be finite and not negative, not {dim}")
+    sigma = inputs.sigma(sigma, queries, count, x.device)
+    if log_weights is not None:
+        log_weights = inputs.log_weights(log_weights, [(count,), (1, count), (queries, count)], x.device)
+        inputs.require((log_weights.amax(-1) > -torch.inf).all(), "log_weights gives every sample zero weight")
+    # Unequal weights or widths let terms of large exponent tie with the dominant one.
+    wide = inputs.tolerance(tol, x, samples) < 1e-4 or log_weights is not None or sigma.shape[1] != 1
+    distance = squared_distances(x, samples, wide)
+    return log_density(distance, sigma, math.prod(x.shape[1:]) if dim is None else dim, log_weights)
+
+
+def _log_sum_exp(terms: Tensor) -> Tensor:
+    peak = terms.detach().amax(-1)
+    return Partial(peak, ordered_sum((terms - peak[..., None]).exp(), -1)).log()
+
+
+def log_density(distance: Tensor, sigma: Tensor, dimensions: float, log_weights: Tensor | None = None) -> Tensor:
+    """[..., M], from squared distances [M, N] and bandwidths that broadcast to [..., M, N]."""
+    terms = distance * (-0.5 / sigma.square()) - dimensions * (sigma.log() + HALF_LOG_TWO_PI)
+    if log_weights is None:
+        return _log_sum_exp(terms) - terms.new_full((), distance.shape[1]).log()
+    return _log_sum_exp(terms + (log_weights - _log_sum_exp(log_weights)[..., None]))
+
+
+def squared_distances(x: Tensor, samples: Tensor, wide: bool = False) -> Tensor:
+    """[M, N] float64, differentiable, for x [M, ...] and samples [M, N, ...]."""
+    x = inputs.rows(x)
+    arguments = (x, samples.reshape(*samples.shape[:2], x.shape[1]), wide, choice.forced)
+    if not dispatch.transforming():
+        return torch.ops.lapgan_fast.grouped_distances(*arguments)
+    return (torch.compiler.disable(_Transformable.apply) if is_compiling() else _Transformable.apply)(*arguments)
+
+
+def _compute(x: Tensor, samples: Tensor, wide: bool, forced: str) -> Tensor:
+    dispatch.refuse_forward_mode()
+    if not len(x):
+        return _shapes(x, samples)
+    real = torch.float64 if wide or torch.float64 in (x.dtype, samples.dtype) else torch.float32
+    y = samples.flatten(0, 1)
+    y = y if y.stride(1) == 1 else y.contiguous()
+    distance = kernels_for(forced, x.device).grouped_distances(x.to(real).contiguous(), y)
+    if not distance.sum().isfinite():
+        spoiled = ~x.isfinite().all(1, keepdim=True)
+        if (bad := ~distance.isfinite() & ~spoiled).any():
+            raise ValueError(f"samples{bad.nonzero()[0].tolist()} has a value that is not finite, or far too large")
+        distance.masked_fill_(spoiled, torch.nan)
+    return distance
+
+
+def _shapes(x: Tensor, samples: Tensor, *options: Any) -> Tensor:
+    return x.new_empty(samples.shape[:2], dtype=torch.float64)
+
+
+class _Transformable(torch.autograd.Function):
+    forward = staticmethod(_compute)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, samples = ctx.saved_tensors
+        real = torch.promote_types(torch.promote_types(x.dtype, samples.dtype), torch.float32)
+        of_samples = (2 * gradient).to(real)[..., None] * (samples - x.to(real)[:, None])
+        return -ordered_sum(of_samples, 1).to(x.dtype), of_samples.to(samples.dtype), None, None
+
+
+dispatch.register(
+    "grouped_distances(Tensor x, Tensor samples, bool wide, str backend) -> Tensor",
+    _compute,
+    _shapes,
+    _Transformable.setup_context,
+    _Transformable.backward,
+)

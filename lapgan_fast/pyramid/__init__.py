@@ -1,0 +1,1 @@
+"""Gaussian and Laplacian pyramids, as programs of one banded linear step."""

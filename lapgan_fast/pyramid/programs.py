@@ -1,0 +1,199 @@
+"""Every pyramid op as a short program of one step, and the adjoint of any such program.
+
+A step is `target = a * base + b * (Rh @ source @ Rw.T)`, where the R are tables of one operator. Programs know
+levels but not sizes, so they also serve symbolic shapes.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from lapgan_fast.pyramid import filters
+
+ABSENT = -1
+
+
+class Recipe(NamedTuple):
+    """A call without its tensors, in values that a registered op can take."""
+
+    kind: str  # see _program
+    filter: str
+    taps: tuple[float, ...]
+    sizes: tuple[int, ...]  # height and width of each level in turn, fine to coarse
+    dtype: torch.dtype  # of the results
+    weights: tuple[float, ...] = ()  # of each level in a loss
+    masked: tuple[bool, ...] = ()  # whether each level of a loss has a mask
+    adjoints: int = 0  # how often the program is transposed
+
+    def size(self, level: int) -> tuple[int, int]:
+        return self.sizes[2 * level], self.sizes[2 * level + 1]
+
+    def tables(self, step: "Step") -> tuple[filters.Table, filters.Table]:
+        """For the rows and for the columns."""
+        fine = self.size(step.level)
+        coarse = fine if step.operator == "identity" else self.size(step.level + 1)
+        key = (step.operator, step.transposed, self.filter, self.taps)
+        return filters.table(*key, fine[0], coarse[0]), filters.table(*key, fine[1], coarse[1])
+
+    def program(self) -> "Program":
+        return _program(self.kind, len(self.sizes) // 2 - 1, self.weights, self.masked, self.adjoints)
+
+
+class Step(NamedTuple):
+    operator: str  # "reduce", "expand" or "identity"
+    level: int  # the finer of the levels that it joins
+    source: int
+    target: int
+    base: int = ABSENT
+    a: float = 1.0
+    b: float = 1.0
+    transposed: bool = False
+    # With a weight, the step adds weight * sum(mask * |result|) to the loss, and the target gets mask * sign(result).
+    weight: float | None = None
+    mask: int = ABSENT
+
+
+class Program(NamedTuple):
+    """Slots are numbered inputs first, then outputs, then scratch."""
+
+    levels: tuple[int, ...]  # of each slot
+    inputs: int
+    outputs: int
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]  # the outputs, and for an adjoint also any inputs that pass straight through
+
+    @property
+    def scored(self) -> bool:
+        return any(step.weight is not None for step in self.steps)
+
+
+class _Writer:
+    def __init__(self, input_levels: list[int]) -> None:
+        self.levels = list(input_levels)
+        self.inputs = len(input_levels)
+        self.steps: list[Step] = []
+
+    def add(self, step: Step) -> int:
+        """Append a step with a new slot as its target, and return the slot."""
+        coarser = step.operator != "identity" and (step.operator == "reduce") != step.transposed
+        self.levels.append(step.level + coarser)
+        self.steps.append(step._replace(target=len(self.levels) - 1))
+        return len(self.levels) - 1
+
+    def step(self, operator: str, level: int, source: int, base: int = ABSENT, b: float = 1.0) -> int:
+        return self.add(Step(operator, level, source, ABSENT, base, b=b))
+
+    def finish(self, results: list[int]) -> Program:
+        outputs = [slot for slot in results if slot >= self.inputs]
+        used = {slot for step in self.steps for slot in (step.source, step.base)}
+        scratch = [slot for slot in range(self.inputs, len(self.levels)) if slot in used and slot not in outputs]
+        order = [*range(self.inputs), *outputs, *scratch]
+        renamed = {old: new for new, old in enumerate(order)}
+        steps = tuple(
+            step._replace(
+                source=renamed[step.source],
+                target=renamed.get(step.target, ABSENT),
+                base=renamed.get(step.base, ABSENT),
+            )
+            for step in self.steps
+        )
+        levels = tuple(self.levels[slot] for slot in order)
+        return Program(levels, self.inputs, len(outputs), steps, tuple(renamed[slot] for slot in results))
+
+
+def _gaussian(depth: int) -> Program:
+    writer, slots = _Writer([0]), [0]
+    for level in range(depth):
+        slots.append(writer.step("reduce", level, slots[-1]))
+    return writer.finish(slots[1:])
+
+
+def _write_bands(writer: _Writer, image: int, depth: int) -> list[int]:
+    bands = []
+    for level in range(depth):
+        coarse = writer.step("reduce", level, image)
+        bands.append(writer.step("expand", level, coarse, base=image, b=-1.0))
+        image = coarse
+    return [*bands, image]
+
+
+def _laplacian(depth: int) -> Program:
+    writer = _Writer([0])
+    return writer.finish(_write_bands(writer, 0, depth))
+
+
+def _reconstruct(depth: int) -> Program:
+    writer, image = _Writer(list(range(depth + 1))), depth
+    for level in reversed(range(depth)):
+        image = writer.step("expand", level, image, base=level)
+    return writer.finish([image])
+
+
+def _expand(depth: int) -> Program:
+    writer = _Writer([depth])
+    return writer.finish([writer.step("expand", 0, 0)])
+
+
+def _loss(depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], keep_signs: bool) -> Program:
+    """Inputs: prediction, target, masks. There is one pyramid, of their difference, and only its signs are kept."""
+    masked_levels = [level for level, has_mask in enumerate(masked) if has_mask]
+    writer = _Writer([0, 0, *masked_levels])
+    bands = _write_bands(writer, writer.step("identity", 0, 1, base=0, b=-1.0), depth)
+    bands[-1:] = [writer.step("identity", depth, bands[-1])] if len(weights) > depth else []
+    for index, step in enumerate(writer.steps):
+        if step.target in bands:
+            mask = 2 + masked_levels.index(step.level) if masked[step.level] else ABSENT
+            writer.steps[index] = step._replace(weight=weights[step.level], mask=mask)
+    return writer.finish(bands if keep_signs else [])
+
+
+def _adjoint(program: Program, scales: tuple[float, ...]) -> Program:
+    """From the gradients of the first len(scales) outputs, each times its scale, to those of the inputs."""
+    seeds = range(program.inputs, program.inputs + len(scales))
+    writer = _Writer([program.levels[slot] for slot in seeds])
+    # A slot's gradient so far is a multiple of one of our slots, which spares a copy for each base.
+    gradient = {slot: (index, scales[index]) for index, slot in enumerate(seeds)}
+
+    def accumulate(slot: int, step: Step) -> None:
+        base, a = gradient.get(slot, (ABSENT, 1.0))
+        gradient[slot] = (writer.add(step._replace(base=base, a=a)), 1.0)
+
+    for step in reversed(program.steps):
+        seed, scale = gradient[step.target]
+        if step.base in gradient:
+            accumulate(step.base, Step("identity", program.levels[step.base], seed, ABSENT, b=scale * step.a))
+        elif step.base != ABSENT:
+            gradient[step.base] = (seed, scale * step.a)
+        transposed = Step(step.operator, step.level, seed, ABSENT, b=scale * step.b, transposed=not step.transposed)
+        accumulate(step.source, transposed)
+    results: list[int] = []
+    for slot in range(program.inputs):
+        result, scale = gradient[slot]
+        if scale != 1 or result in results:
+            result = writer.step("identity", program.levels[slot], result, b=scale)
+        results.append(result)
+    return writer.finish(results)
+
+
+def _loss_gradient(depth: int, weights: tuple[float, ...]) -> Program:
+    """From the signs to the prediction's gradient. The last step writes it, so a gain there scales it all."""
+    if depth:
+        return _adjoint(_laplacian(depth), weights)
+    writer = _Writer([0])
+    return writer.finish([writer.step("identity", 0, 0, b=weights[0])])
+
+
+_WRITERS = {"gaussian": _gaussian, "laplacian": _laplacian, "reconstruct": _reconstruct, "expand": _expand}
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(kind: str, depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], adjoints: int) -> Program:
+    if adjoints:
+        before = _program(kind, depth, weights, masked, adjoints - 1)
+        return _adjoint(before, (1.0,) * before.outputs)
+    if kind == "loss_gradient":
+        return _loss_gradient(depth, weights)
+    if kind in ("loss", "loss_and_signs"):
+        return _loss(depth, weights, masked, keep_signs=kind == "loss_and_signs")
+    return _WRITERS[kind](depth)

@@ -1,0 +1,25 @@
+"""Sums whose bits depend neither on the run nor on the number of threads."""
+
+import torch
+from torch import Tensor
+
+_PIECE = 4096
+
+
+def ordered_sum(x: Tensor, dimension: int) -> Tensor:
+    """`x.sum(dimension)`. torch gives each output to one thread, unless there is a single, long one."""
+    if x.numel() != x.shape[dimension] or x.numel() <= _PIECE:
+        return x.sum(dimension)
+    pieces = torch.nn.functional.pad(x.flatten(), (0, -x.numel() % _PIECE)).view(-1, _PIECE)
+    return pieces.sum(1).cumsum(0)[-1].view(x.select(dimension, 0).shape)
+
+
+def runs(index: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct values [R] of a sorted index, and where their runs start and end [R + 1]."""
+    values, counts = torch.unique_consecutive(index, return_counts=True)
+    return values, torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def reduce_runs(values: Tensor, starts: Tensor, reduction: str = "sum") -> Tensor:
+    """[P, ...] to [R, ...]. Unlike index_add, it uses no atomics."""
+    return torch.segment_reduce(values, reduction, offsets=starts, unsafe=True)

@@ -1,0 +1,103 @@
+import parzen_truth as truth
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+import lapgan_fast as lf
+
+
+def leaves(*values):
+    return [value.requires_grad_() for value in values]
+
+
+@pytest.mark.parametrize("sigma_shape", [(), (9, 1), (1, 60)])
+@pytest.mark.parametrize(
+    ("kind", "dimensions", "width"), [("clustered", 3, 0.5), ("smooth", 70, 0.8), ("smooth", 70, 9)]
+)
+def test_values_and_gradients_of_the_density_and_the_mean(method, sigma_shape, kind, dimensions, width):
+    sigma = width * (1 + 0.05 * torch.rand(sigma_shape))
+    inputs = x, y, sigma, log_weights = leaves(*truth.draw(kind, 9, 60, dimensions), sigma, torch.randn(60))
+    for ours, right in [(lf.parzen_log_prob, truth.log_prob), (lf.parzen_mean, truth.mean)]:
+        actual, expected = ours(x, y, sigma, log_weights=log_weights).double(), right(*inputs)
+        assert_close(actual, expected, atol=1e-4, rtol=1e-6)
+        seed = torch.randn_like(expected)
+        for found, wanted in zip(
+            torch.autograd.grad(actual, inputs, seed), torch.autograd.grad(expected, inputs, seed)
+        ):
+            assert_close(found, wanted, atol=1e-4 * wanted.abs().max().item(), rtol=0)
+
+
+FUNCTIONS = {
+    "per_sample": lambda x, y, s, w: lf.parzen_log_prob(x, y, s[None], log_weights=w),
+    "sweep": lambda x, y, s, w: lf.parzen_sweep(x, y, s[:2]),
+    "mean": lambda x, y, s, w: lf.parzen_mean(x, y, s[:3, None], log_weights=w),
+    "left_out": lambda x, y, s, w: lf.Parzen(y).leave_one_out(s[0], log_weights=w),
+    "conditional": lambda x, y, s, w: lf.parzen_conditional(x, y + x[:, None] ** 2, s[0], log_weights=w),
+}
+
+
+def small_inputs():
+    return leaves(*(torch.rand(shape, dtype=torch.float64) + 0.5 for shape in [(3, 2), (5, 2), (5,), (5,)]))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_first_and_second_derivatives(backend, name):
+    assert gradcheck(FUNCTIONS[name], small_inputs(), fast_mode=True)
+    assert gradgradcheck(FUNCTIONS[name], small_inputs(), fast_mode=True)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_func_grad_works_and_other_transforms_raise(name):
+    x, y, *others = small_inputs()
+
+    def scalar(y):
+        return FUNCTIONS[name](x, y, *others).square().sum()
+
+    (first,) = torch.autograd.grad(scalar(y), y, create_graph=True)
+    assert_close(torch.func.grad(scalar)(y), first)
+    assert_close(torch.func.grad(lambda y: torch.func.grad(scalar)(y).sum())(y), torch.autograd.grad(first.sum(), y)[0])
+    with pytest.raises(NotImplementedError):
+        torch.func.jvp(scalar, (y,), (y,))
+    with pytest.raises(RuntimeError, match="vmap"):
+        torch.vmap(scalar)(y[None])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_compile_has_no_graph_break(name):
+    inputs = small_inputs()
+    actual = torch.compile(FUNCTIONS[name], fullgraph=True, backend="aot_eager")(*inputs)
+    expected = FUNCTIONS[name](*inputs)
+    assert_close(actual, expected)
+    ours, right = (torch.autograd.grad(v.sum(), inputs, materialize_grads=True) for v in (actual, expected))
+    assert_close(ours, right)
+
+
+def test_compile_a_prepared_estimator_with_dynamic_shapes():
+    x, y = truth.draw("smooth", 20, 2000, 256)
+    parzen = lf.Parzen(y)
+
+    def step(x, sigma):
+        return parzen.log_prob(x, sigma) + parzen.nearest(x, 2)[0][:, 1]
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for rows, sigma in [(x[:7].clone(), 0.4), (x.clone(), 0.7)]:
+        rows.requires_grad_()
+        assert_close(compiled(rows, sigma), step(rows, sigma))
+        assert_close(*(torch.autograd.grad(f(rows, sigma).sum(), rows) for f in (compiled, step)))
+    with pytest.raises((RuntimeError, ValueError), match="sigma must be positive"):
+        compiled(x, -1.0)
+
+
+def test_opcheck():
+    x, y, b, c = small_inputs()
+    calls = {
+        "parzen_sum": (x, y, x.new_ones(1, 3), b / 2, -c, None, 1e-4, True, "", 0),
+        "nearest": (x.detach(), y.detach(), 2, None, "", 0),
+        "grouped_distances": (x, y.expand(3, 5, 2), False, ""),
+    }
+    for name, arguments in calls.items():
+        arguments = [a.detach().requires_grad_(a.requires_grad) if torch.is_tensor(a) else a for a in arguments]
+        assert set(torch.library.opcheck(getattr(torch.ops.lapgan_fast, name), tuple(arguments)).values()) == {
+            "SUCCESS"
+        }

@@ -1,0 +1,118 @@
+import pyramid_truth as truth
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lapgan_fast as lf
+
+
+def plain(pred, target, levels, weights, mask=None, filter="binomial"):
+    total = 0
+    for weight, band in zip(weights, truth.laplacian(pred.double() - target.double(), levels, filter)):
+        share = torch.ones_like(band) if mask is None else mask.expand_as(band)
+        total = total + weight * (share * band.abs()).sum() / share.sum()
+        mask = None if mask is None else truth.down(mask, filter=filter)
+    return total
+
+
+def rvm(pred, target):
+    x, total = pred.double() - target.double(), 0
+    for level in range(5):
+        x = x[..., : x.shape[-2] // 2 * 2, : x.shape[-1] // 2 * 2]
+        band, x = truth.laplacian(x, 1)
+        total = total + 2**level * band.abs().mean() / 5
+    return total
+
+
+def fba(pred, target, mask):
+    masks = [mask[..., :: 2**level, :: 2**level] for level in range(5)]
+    bands = truth.laplacian(pred.double() - target.double(), 5)
+    return sum(2**level * (masks[level] * bands[level].abs()).sum() / masks[level].sum() for level in range(5))
+
+
+def assert_same_loss(actual, expected, inputs, rtol=1e-5):
+    assert_close(actual.double(), expected, rtol=rtol, atol=0)
+    for ours, right in zip(torch.autograd.grad(3 * actual, inputs), torch.autograd.grad(3 * expected, inputs)):
+        assert_close(ours, right, rtol=0, atol=rtol * right.abs().max().item())
+
+
+@pytest.fixture(params=[torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
+def pair(backend, request):
+    return [torch.rand(2, 2, 45, 38).contiguous(memory_format=request.param).requires_grad_() for _ in range(2)]
+
+
+def test_default_weights_and_filters(pair):
+    assert_same_loss(lf.laplacian_loss(*pair), plain(*pair, 5, [1] * 6), pair)
+    actual = lf.laplacian_loss(*pair, 2, weights=[2, 0.5], lowpass=False, filter="lapgan")
+    assert_same_loss(actual, plain(*pair, 2, [2, 0.5], filter="lapgan"), pair)
+    assert_same_loss(lf.laplacian_loss(*pair, 0), plain(*pair, 0, [1]), pair)
+    with torch.no_grad():
+        assert_close(lf.laplacian_loss(*pair, 2), plain(*pair, 2, [1] * 3).float())
+
+
+def test_presets(pair):
+    mask = torch.rand(2, 1, 45, 38) < 0.7
+    assert_same_loss(lf.laplacian_loss(*pair, preset="rife"), plain(*pair, 5, [1] * 5), pair)
+    assert_same_loss(lf.laplacian_loss(*pair, preset="rvm"), rvm(*pair), pair)
+    assert_same_loss(lf.laplacian_loss(*pair, preset="fba"), plain(*pair, 5, [1, 2, 4, 8, 16]), pair)
+    assert_same_loss(lf.laplacian_loss(*pair, preset="fba", mask=mask), fba(*pair, mask), pair)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 45, 38), (45, 38), (2, 45, 1)])
+def test_masks(pair, shape):
+    mask = torch.rand(shape)
+    expected = plain(*pair, 2, [1] * 3, mask.expand(*shape[:-2], 45, 38))
+    assert_same_loss(lf.laplacian_loss(*pair, 2, mask=mask), expected, pair)
+
+
+def test_gradient_of_a_mask(backend):
+    pred, target, mask = inputs = [torch.rand(2, 9, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert_same_loss(
+        lf.laplacian_loss(pred, target, 2, mask=mask), plain(pred, target, 2, [1] * 3, mask), inputs, 1e-12
+    )
+
+
+def test_an_all_zero_mask_gives_zero(pair):
+    loss = lf.laplacian_loss(*pair, mask=torch.zeros(45, 38))
+    assert loss.item() == 0
+    assert (torch.autograd.grad(loss, pair[0])[0] == 0).all()
+
+
+def test_the_default_sees_an_offset_and_a_nan(backend):
+    x = torch.rand(16, 16)
+    assert lf.laplacian_loss(x + 0.25, x, 2).item() == pytest.approx(0.25, abs=1e-6)
+    assert lf.laplacian_loss(x + 0.25, x, 2, lowpass=False).item() < 1e-6
+    assert lf.laplacian_loss(x.masked_fill(x == x.max(), torch.nan), x, 2).isnan()
+
+
+def test_half_predictions_keep_small_gradients_under_a_loss_scale(backend):
+    pred, target = torch.rand(3, 24, 24).half().requires_grad_(), torch.rand(3, 24, 24).half()
+    loss = lf.laplacian_loss(pred, target, 2, weights=[1e-5] * 3)
+    assert loss.dtype == torch.float32
+    (expected,) = torch.autograd.grad(65536 * plain(pred, target, 2, [1e-5] * 3), pred)
+    assert_close(torch.autograd.grad(65536 * loss, pred)[0], expected, rtol=2e-3, atol=1e-7)
+
+
+def test_large_planes():
+    pair = [torch.rand(3, 300, 401, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    mask = torch.rand(300, 401, dtype=torch.float64)
+    assert_same_loss(lf.laplacian_loss(*pair), plain(*pair, 5, [1] * 6), pair, 1e-12)
+    assert_same_loss(lf.laplacian_loss(*pair, mask=mask), plain(*pair, 5, [1] * 6, mask), pair, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": torch.zeros(8, 9)}, "one shape"),
+        ({"target": torch.zeros(8, 8, dtype=torch.uint8)}, "floating point"),
+        ({"weights": [1, 2]}, "weights must be 6"),
+        ({"mask": torch.ones(2, 8, 8)}, "mask"),
+        ({"preset": "other"}, "preset"),
+        ({"preset": "rife", "filter": "box"}, "preset fixes"),
+        ({"preset": "rvm"}, "at least 32"),
+        ({"levels": 0, "lowpass": False}, "no terms"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        lf.laplacian_loss(**{"pred": torch.zeros(8, 8), "target": torch.zeros(8, 8), **options})
