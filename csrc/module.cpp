@@ -9,6 +9,7 @@
 
 namespace lf {
 void bind_pyramid(pybind11::module_& module);
+void bind_planes(pybind11::module_& module);
 void bind_parzen(pybind11::module_& module);
 }  // namespace lf
 
@@ -25,5 +26,6 @@ PYBIND11_MODULE(_core, module) {
     lf::prefer_huge_pages(reinterpret_cast<void*>(data), bytes);
   });
   lf::bind_pyramid(module);
+  lf::bind_planes(module);
   lf::bind_parzen(module);
 }

@@ -7,14 +7,12 @@
 #include <type_traits>
 #include <utility>
 
-#include "runtime.h"
+#include "scalars.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
-#define LF_INLINE inline __attribute__((always_inline))
-#define LF_LAMBDA __attribute__((always_inline))
 #define LF_UNROLL _Pragma("GCC unroll 16")
 
 namespace lf::LF_ISA {
@@ -41,19 +39,6 @@ using Vec = typename VectorOf<T, L>::type;
 // The signed integer as wide as T, which is also the lane of a comparison.
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
-
-template <class V>
-LF_INLINE V min(V a, V b) { return a < b ? a : b; }
-template <class V>
-LF_INLINE V max(V a, V b) { return a > b ? a : b; }
-LF_INLINE Index round_up(Index n, Index step) { return (n + step - 1) / step * step; }
-
-template <class To, class From>
-LF_INLINE To bit_cast(From from) {
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 template <int L, class T>
 LF_INLINE Vec<T, L> load(const T* p) { return *reinterpret_cast<const typename VectorOf<T, L>::unaligned*>(p); }

@@ -1,8 +1,46 @@
 """Fast, exact, differentiable image pyramids and Parzen likelihoods, and LAPGAN on top of them."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from lapgan_fast.backends import backend
 from lapgan_fast.parzen.conditional import parzen_conditional
 from lapgan_fast.parzen.estimator import Parzen, nearest, parzen_log_prob, parzen_mean, parzen_sweep
 from lapgan_fast.pyramid.filters import Filter
 from lapgan_fast.pyramid.loss import laplacian_loss
 from lapgan_fast.pyramid.ops import blend, gaussian_pyramid, laplacian_pyramid, pyr_down, pyr_up, reconstruct
+
+if TYPE_CHECKING:
+    from lapgan_fast.cascade import Cascade
+    from lapgan_fast.evaluation.comparison import evaluate
+    from lapgan_fast.evaluation.features import FeatureNetwork, as_fid28, frechet_distance, kernel_distance
+    from lapgan_fast.evaluation.likelihood import flat_likelihood, multiscale_likelihood
+    from lapgan_fast.evaluation.memorisation import memorisation
+    from lapgan_fast.evaluation.wasserstein import sliced_wasserstein
+    from lapgan_fast.runs import load
+    from lapgan_fast.training.trainer import train
+
+# The ops above need only torch and NumPy. These load on first use.
+_LAZY = {
+    "Cascade": "cascade",
+    "evaluate": "evaluation.comparison",
+    **dict.fromkeys(["FeatureNetwork", "as_fid28", "frechet_distance", "kernel_distance"], "evaluation.features"),
+    **dict.fromkeys(["flat_likelihood", "multiscale_likelihood"], "evaluation.likelihood"),
+    "memorisation": "evaluation.memorisation",
+    "sliced_wasserstein": "evaluation.wasserstein",
+    "load": "runs",
+    "train": "training.trainer",
+}
+
+__all__ = [
+    "Cascade", "FeatureNetwork", "Filter", "Parzen", "as_fid28", "backend", "blend", "evaluate", "flat_likelihood",
+    "frechet_distance", "gaussian_pyramid", "kernel_distance", "laplacian_loss", "laplacian_pyramid", "load",
+    "memorisation", "multiscale_likelihood", "nearest", "parzen_conditional", "parzen_log_prob", "parzen_mean",
+    "parzen_sweep", "pyr_down", "pyr_up", "reconstruct", "sliced_wasserstein", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'lapgan_fast' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lapgan_fast.{_LAZY[name]}"), name)

@@ -60,7 +60,13 @@ def why_missing(name: str) -> str | None:
         return "this build has no CUDA kernel (install with nvcc on the PATH)"
     if name == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
         return "there is no CUDA GPU"
-    return None
+    return _cuda_trouble() if name == "cuda" else None
+
+
+@functools.cache
+def _cuda_trouble() -> str | None:
+    """The driver may be older than our nvcc, or the GPU older than sm_80."""
+    return _core.cuda.trouble(torch.cuda.current_device()) or None
 
 
 def resolve(forced: str, device: torch.device) -> str:

@@ -1,6 +1,8 @@
 import os
+import sys
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ if not torch.cuda.is_available():
 import hypothesis
 
 import lapgan_fast as lf
+import lapgan_fast_cli
 from lapgan_fast import _core, backends
 
 hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -23,12 +26,31 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["LAPGAN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def _emulate_cuda(monkeypatch):
+    """With no GPU, the CUDA kernel's body runs on host threads, and larger planes go to Triton's interpreter."""
+    from lapgan_fast.pyramid import gpu
+
+    why_missing, resolve = backends.why_missing, backends.resolve
+    monkeypatch.setattr(backends, "why_missing", lambda name: why_missing("triton" if name == "cuda" else name))
+    monkeypatch.setattr(backends, "resolve", lambda name, device: name if name == "cuda" else resolve(name, device))
+    monkeypatch.setattr(gpu, "launch_planes", lambda *arguments: _core.run_planes_on_host(*arguments[:4], 4))
+
+
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS, "triton", "cuda"])
-def backend(request):
+def backend(request, monkeypatch):
     """Runs a test on each back end and instruction set, with new tensors on the device that it needs."""
     name = "cpu" if request.param in INSTRUCTION_SETS else request.param
     if name == "cpu" and request.param not in _core.instruction_sets():
         pytest.skip(f"this CPU has no {request.param}")
+    if name == "cuda" and request.path.parent.name == "parzen":
+        pytest.skip("Parzen runs on Triton under this back end too")
+    if name == "cuda" and not torch.cuda.is_available() and not backends.why_missing("triton"):
+        _emulate_cuda(monkeypatch)
     if reason := backends.why_missing(name):
         pytest.skip(reason)
     with ExitStack() as stack:
@@ -43,7 +65,7 @@ def backend(request):
 @pytest.fixture
 def slow_backend(backend):
     """Whether the back end is Triton's interpreter, which needs small inputs."""
-    return backend == "triton" and backends.interpreting()
+    return backend in ("triton", "cuda") and backends.interpreting()
 
 
 @pytest.fixture
@@ -52,3 +74,46 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def shapes():
+    """120 colour images [N, 16, 16, 3] and their labels: noisy red or blue squares on black."""
+    random = np.random.default_rng(0)
+    labels, images = np.arange(120) % 2, random.integers(0, 40, (120, 16, 16, 3), dtype=np.uint8)
+    for image, label in zip(images, labels):
+        top, left = random.integers(1, 7, 2)
+        image[top : top + 9, left : left + 9, 2 * label] += 200
+    return images, np.array(["red", "wet blue"])[labels]
+
+
+@pytest.fixture(scope="session")
+def shapes_file(shapes, tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "shapes.npz"
+    np.savez(path, images=shapes[0], labels=shapes[1])
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(shapes_file, tmp_path_factory):
+    """A run folder. Tests must not change it."""
+    run = tmp_path_factory.mktemp("runs") / "shapes"
+    lf.train(shapes_file, run, steps=120, generator_width=8, discriminator_width=8, batch_size=16, learning_rate=2e-3)
+    return run
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs lapgan-fast in this process. Returns its output, or with fails=True its one line of error."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["lapgan-fast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            lapgan_fast_cli.main()
+        assert bool(exit.value.code) == fails, exit.value.code
+        if fails:
+            assert "\n" not in exit.value.code
+        return exit.value.code if fails else capsys.readouterr().out
+
+    return run

@@ -15,10 +15,11 @@ void bind_pyramid(py::module_& module) {
   py::class_<Slot>(module, "Slot").def(py::init([](int dtype, Index height, Index width, Index outer, Index inner, Index row) {
     return Slot{static_cast<DType>(dtype), height, width, outer, inner, row};
   }));
+  py::class_<Layout>(module, "Layout").def(py::init<std::vector<Slot>, int, int, Index, Index, Index, bool, bool>());
   py::class_<Step>(module, "Step")
       .def(py::init<std::shared_ptr<Table>, std::shared_ptr<Table>, int, int, int, int, double, double, bool, double>());
   py::class_<Plan>(module, "Plan")
-      .def(py::init<std::vector<Slot>, std::vector<Step>, int, int, Index, Index, Index, bool, bool>())
+      .def(py::init<Layout, std::vector<Step>>())
       .def("run", [](const Plan& plan, const std::vector<std::uintptr_t>& addresses, double gain, int threads) {
         // Getting the lock back from another Python thread can take far longer than a tiny job.
         std::optional<py::gil_scoped_release> unlocked;

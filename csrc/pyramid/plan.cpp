@@ -10,6 +10,7 @@ namespace {
 constexpr Index kBlockElements = 8192;
 // Below this many elements, waking another thread costs more than it saves.
 constexpr Index kThreadElements = 32768;
+constexpr Index kSharedElements = 1 << 20;
 // Working memory up to this size is kept between calls.
 constexpr Index kKeptBytes = 16 << 20;
 
@@ -70,20 +71,20 @@ bool Table::fit_stencil(Axis& axis, int phases) {
   return true;
 }
 
-Plan::Plan(std::vector<Slot> slots, std::vector<Step> steps, int inputs, int external, Index outer, Index inner,
-           Index channels, bool wide, bool round)
-    : slots_(std::move(slots)), steps_(std::move(steps)), inputs_(inputs), external_(external), outer_(outer),
-      inner_(inner), channels_(channels), wide_(wide), round_(round) {
+Plan::Plan(Layout layout, std::vector<Step> steps) : layout_(std::move(layout)), steps_(std::move(steps)) {
+  const Index outer = layout_.outer, inner = layout_.inner, channels = layout_.channels;
+  const int external = layout_.external;
+  const bool wide = layout_.wide;
   Index largest = 1;
-  for (const Slot& slot : slots_) largest = std::max(largest, slot.height * slot.width * channels);
+  for (const Slot& slot : layout_.slots) largest = std::max(largest, slot.height * slot.width * channels);
   elements_ = largest * outer * inner;
   // Small planes travel in groups, which spreads the fixed cost of a step.
   group_planes_ = std::clamp<Index>(kBlockElements / largest, 1, inner);
   inner_groups_ = ceil_div(inner, group_planes_);
 
-  for (std::size_t s = 0; s < slots_.size(); ++s) {
+  for (std::size_t s = 0; s < layout_.slots.size(); ++s) {
     scratch_offsets_.push_back(scratch_bytes_);
-    if (static_cast<int>(s) >= external) scratch_bytes_ += whole_lines(group_planes_ * slots_[s].inner_stride * size_of(slots_[s].dtype));
+    if (static_cast<int>(s) >= external) scratch_bytes_ += whole_lines(group_planes_ * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
   }
   first_block_.push_back(0);
   for (const Step& step : steps_) {
@@ -119,33 +120,35 @@ void Plan::run_block(const Call& call, Index group, std::size_t s, Index b, char
   const Index outer = group / inner_groups_, inner = group % inner_groups_ * group_planes_;
   const auto planes = [&](int index) -> Planes {
     if (index < 0) return {};
-    const Slot& slot = slots_[index];
-    char* data = index >= external_ ? scratch + scratch_offsets_[index]
+    const Slot& slot = layout_.slots[index];
+    char* data = index >= layout_.external ? scratch + scratch_offsets_[index]
                                     : reinterpret_cast<char*>(call.addresses[index]) +
                                           (outer * slot.outer_stride + inner * slot.inner_stride) * size_of(slot.dtype);
     return {data, slot.dtype, slot.inner_stride, slot.row_stride};
   };
   const Step& step = steps_[s];
-  const Axis& rows = step.rows->axis(wide_);
+  const Axis& rows = step.rows->axis(layout_.wide);
   const double gain = s + 1 == steps_.size() ? call.gain : 1;
   const double score = call.run_block(
-      {&rows, &step.columns->axis(wide_), planes(step.source), planes(step.base), planes(step.mask), planes(step.target),
-       step.a * gain, step.b * gain, step.score, round_, wide_, std::min(group_planes_, inner_ - inner), channels_,
+      {&rows, &step.columns->axis(layout_.wide), planes(step.source), planes(step.base), planes(step.mask), planes(step.target),
+       step.a * gain, step.b * gain, step.score, layout_.round, layout_.wide, std::min(group_planes_, layout_.inner - inner), layout_.channels,
        b * block_rows_[s], std::min((b + 1) * block_rows_[s], rows.outputs), buffers, buffer_bytes_});
   if (step.score) call.scores[group * first_block_.back() + first_block_[s] + b] = step.weight * score;
 }
 
 double Plan::run(const std::vector<std::uintptr_t>& addresses, double gain, int threads) const {
-  for (int s = inputs_; s < external_; ++s)
-    prefer_huge_pages(reinterpret_cast<void*>(addresses[s]), outer_ * inner_ * slots_[s].inner_stride * size_of(slots_[s].dtype));
+  for (int s = layout_.inputs; s < layout_.external; ++s)
+    prefer_huge_pages(reinterpret_cast<void*>(addresses[s]), layout_.outer * layout_.inner * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
   if (elements_ < kThreadElements) threads = 1;
-  const Index groups = outer_ * inner_groups_;
+  const Index groups = layout_.outer * inner_groups_;
   // Blocks do not depend on the threads, and their scores are added in order.
   std::vector<double> scores(scores_ ? groups * first_block_.back() : 0);
   const Call call{addresses.data(), gain, scores.data(), kBlockRunners[current_level()]};
 
-  // A thread takes a group through all the steps alone. Large planes that would leave threads idle are shared.
-  const Index shared = elements_ / groups >= kThreadElements ? groups % threads : 0;
+  // A thread takes a group through all the steps alone. Large planes are shared where they would leave threads
+  // idle, or where one for each thread would crowd the others out of the cache.
+  const Index size = elements_ / groups;
+  const Index shared = size >= kSharedElements ? groups : size >= kThreadElements ? groups % threads : 0;
   const Index scratches = groups > shared ? threads : 1, all_buffers = kBuffers * buffer_bytes_;
   const Index bytes = scratches * scratch_bytes_ + threads * all_buffers;
   thread_local Memory kept;

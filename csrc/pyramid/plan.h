@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "pyramid/layout.h"
 #include "pyramid/step.h"
 
 namespace lf {
@@ -24,12 +25,6 @@ class Table {
   Axis axes_[2];
 };
 
-// Planes are counted by two indices, so that a mask can repeat over channels. Strides count elements.
-struct Slot {
-  DType dtype;
-  Index height, width, outer_stride, inner_stride, row_stride;
-};
-
 struct Step {
   std::shared_ptr<Table> rows, columns;
   int source, base, mask, target;  // slots, or -1
@@ -40,10 +35,7 @@ struct Step {
 
 class Plan {
  public:
-  // Callers pass the addresses of the first `external` slots, of which the first `inputs` are only read. The
-  // rest are scratch, which never leaves the cache where a plane fits.
-  Plan(std::vector<Slot> slots, std::vector<Step> steps, int inputs, int external, Index outer, Index inner,
-       Index channels, bool wide, bool round);
+  Plan(Layout layout, std::vector<Step> steps);
 
   // Returns the weighted sum of the scores. The gain scales the last step.
   double run(const std::vector<std::uintptr_t>& addresses, double gain, int threads) const;
@@ -53,11 +45,9 @@ class Plan {
   struct Call;
   void run_block(const Call& call, Index group, std::size_t step, Index block, char* scratch, char* buffers) const;
 
-  std::vector<Slot> slots_;
+  Layout layout_;
   std::vector<Step> steps_;
-  int inputs_, external_;
-  Index outer_, inner_, channels_;
-  bool wide_, round_, scores_ = false;
+  bool scores_ = false;
   Index elements_, group_planes_, inner_groups_, scratch_bytes_ = 0, buffer_bytes_ = 0;
   std::vector<Index> scratch_offsets_, block_rows_, first_block_;
 };

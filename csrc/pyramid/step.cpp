@@ -144,9 +144,7 @@ class BlockRunner {
   // Integer steps have a = 1 and b = 1 or -1.
   template <class Base, class Target>
   void store_rounded(Rows<T> product) const {
-    // Weights such as 1/3 make an exact tie inexact; the nudge settles it the same way on every back end.
-    constexpr T half = sizeof(T) == 8 ? 0.5 + 0x1p-30 : 0.5;
-    constexpr bool add = !std::is_void_v<Base>, bytes = sizeof(Target) == 1;
+    constexpr bool add = !std::is_void_v<Base>;
     const Planes &base = add ? block_.base : block_.target, &target = block_.target;
     const bool subtract = b_ < 0;
     for_runs(product, base, height_, width_, [&](Index p, Index r, Index n) LF_LAMBDA {
@@ -155,10 +153,9 @@ class BlockRunner {
       const Index offset = p * base.plane + (block_.top + r) * base.row;
       const Base* __restrict other = static_cast<const Base*>(base.data);
       for (Index x = 0; x < n; ++x) {
-        int value = sizeof(T) == 8 ? static_cast<int>(__builtin_floor(from[x] + half))
-                                   : static_cast<int>(__builtin_floorf(from[x] + half));
+        int value = round_half_up(from[x]);
         if constexpr (add) value = subtract ? other[offset + x] - value : other[offset + x] + value;
-        to[x] = min(max(value, bytes ? 0 : -32768), bytes ? 255 : 32767);
+        to[x] = saturated<Target>(value);
       }
     });
   }

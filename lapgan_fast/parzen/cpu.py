@@ -15,7 +15,8 @@ _SLICE = 256  # kSlice in csrc/parzen/product.h
 
 def rounding(real: torch.dtype, dimensions: int) -> Rounding:
     unit, slices = torch.finfo(real).eps / 2, dimensions / _SLICE
-    return Rounding((min(dimensions, _SLICE) + slices + 32) * unit, max(16, 2 * slices**0.5) * unit)
+    likely = max(4 + 12 * min(slices, 1) ** 0.5, 2 * slices**0.5)
+    return Rounding((min(dimensions, _SLICE) + slices + 32) * unit, likely * unit)
 
 
 def _matrix(x: Tensor) -> _core.Matrix:
@@ -110,8 +111,7 @@ def sums(job: Job) -> Partial:
 
 
 def neighbours(job: Job, k: int) -> Neighbours:
-    distance = job.floor.new_full((job.plan.segments, len(job.x), k), torch.inf)
-    index = torch.full_like(distance, 2**62, dtype=torch.int64)
+    distance, index = Neighbours.empty(job.floor, job.plan.segments, len(job.x), k)
     _scan(job, neighbours=k, distance=distance, index=index)
     return closest([*map(Neighbours, distance, index)], k)
 

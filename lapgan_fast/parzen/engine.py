@@ -215,8 +215,7 @@ class Engine:
         terms = Terms(x.new_ones(1, len(x), dtype=torch.float64), skip=skip)
 
         def run(queries: Queries) -> Neighbours:
-            distance = terms.a.new_full((len(x), k), torch.inf)
-            index, floor = torch.full_like(distance, 2**62, dtype=torch.int64), terms.a * -torch.inf
+            (distance, index), floor = Neighbours.empty(terms.a, len(x), k), terms.a * -torch.inf
             for rows, columns, job in self.jobs(queries, floor, self._chunk(queries)):
                 found = self.kernels.neighbours(job, min(k, len(job.y)))
                 found = Neighbours(found.distance, found.index + columns.start)

@@ -58,6 +58,10 @@ class Neighbours(NamedTuple):
     distance: Tensor  # [M, k], squared, float64; infinite where there is no neighbour yet
     index: Tensor  # type: ignore[assignment]  # [M, k]
 
+    @staticmethod
+    def empty(like: Tensor, *shape: int) -> "Neighbours":
+        return Neighbours(like.new_full(shape, torch.inf), like.new_full(shape, 2**62, dtype=torch.int64))
+
 
 def closest(parts: Sequence[Neighbours], k: int) -> Neighbours:
     """The k nearest of all parts, in order, with ties going to the lower index."""

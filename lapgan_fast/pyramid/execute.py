@@ -1,7 +1,7 @@
 """Run a recipe on real tensors. Whatever depends only on shapes is worked out once and cached."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,8 @@ from torch import Tensor
 
 from lapgan_fast import _core, backends
 from lapgan_fast.pyramid import filters, reference
-from lapgan_fast.pyramid.layout import Layout, Spec, bind
+from lapgan_fast.pyramid.layout import Layout, Runner, Spec, bind
 from lapgan_fast.pyramid.programs import Recipe
-
-# Takes the inputs followed by the empty outputs, and a gain for the last step. Returns the loss, if there is one.
-Runner = Callable[[list[Tensor], Tensor | None], Tensor | None]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -23,14 +20,12 @@ def _native_table(table: filters.Table) -> _core.Table:
 
 def _cpu_runner(layout: Layout) -> Runner:
     program = layout.program
-    slots = [_core.Slot(backends.DTYPES.index(slot.dtype), *slot[1:]) for slot in layout.slots]
     steps = []
     for step in program.steps:
         rows, columns = map(_native_table, layout.recipe.tables(step))
         operands = (step.source, step.base, step.mask, step.target)
         steps.append(_core.Step(rows, columns, *operands, step.a, step.b, step.weight is not None, step.weight or 0))
-    counts = (program.inputs, program.inputs + program.outputs, layout.outer, layout.inner, layout.channels)
-    run_plan = _core.Plan(slots, steps, *counts, layout.wide, layout.rounds).run
+    run_plan = _core.Plan(layout.native(), steps).run
     scored, address = program.scored, Tensor.data_ptr
 
     def run(tensors: list[Tensor], gain: Tensor | None) -> Tensor | None:

@@ -1,14 +1,19 @@
 """A program bound to the shapes, strides and types of one call. All validation of tensors happens here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from lapgan_fast import _core, backends
 from lapgan_fast.pyramid.programs import ABSENT, Program, Recipe
 
 MAX_ROW = 2**30  # Tables hold 32-bit positions.
+
+# A back end's form of a layout. It takes the inputs followed by the empty outputs, and a gain for the last step,
+# and returns the loss if there is one.
+Runner = Callable[[list[torch.Tensor], torch.Tensor | None], torch.Tensor | None]
 
 
 class Spec(NamedTuple):
@@ -48,6 +53,17 @@ class Layout(NamedTuple):
     @property
     def arithmetic(self) -> torch.dtype:
         return torch.float64 if self.wide else torch.float32
+
+    def native(self) -> _core.Layout:
+        slots = [_core.Slot(backends.DTYPES.index(slot.dtype), *slot[1:]) for slot in self.slots]
+        counts = (
+            self.program.inputs,
+            self.program.inputs + self.program.outputs,
+            self.outer,
+            self.inner,
+            self.channels,
+        )
+        return _core.Layout(slots, *counts, self.wide, self.rounds)
 
 
 def real_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,0 +1,13 @@
+"""The one place from which kernels start. Their configurations are fixed: tuning at first call would take minutes."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> None:
+    """On the device's current stream. Grids have one axis, because the others stop at 65,535."""
+    if programs:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            kernel[(programs,)](*arguments, **constants)

@@ -1,0 +1,3 @@
+from lapgan_fast_cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""The native core. Addresses are integers, and nothing here checks them: lapgan_fast validates first."""
+
+from collections.abc import Sequence
+from typing import Any
+
+def instruction_sets() -> list[str]: ...
+def current_level() -> int: ...
+def set_level(level: int, /) -> None: ...
+def prefer_huge_pages(address: int, size: int, /) -> None: ...
+
+class Table:
+    def __init__(self, inputs: int, first: list[int], length: list[int], weights: list[float], /) -> None: ...
+
+class Slot:
+    def __init__(self, dtype: int, height: int, width: int, outer: int, inner: int, row: int, /) -> None: ...
+
+class Layout:
+    def __init__(
+        self,
+        slots: list[Slot],
+        inputs: int,
+        external: int,
+        outer: int,
+        inner: int,
+        channels: int,
+        wide: bool,
+        round: bool,
+        /,
+    ) -> None: ...
+
+class Step:
+    def __init__(
+        self,
+        rows: Table,
+        columns: Table,
+        source: int,
+        base: int,
+        mask: int,
+        target: int,
+        a: float,
+        b: float,
+        score: bool,
+        weight: float,
+        /,
+    ) -> None: ...
+
+class Plan:
+    def __init__(self, layout: Layout, steps: list[Step], /) -> None: ...
+    def run(self, addresses: list[int], gain: float, threads: int, /) -> float: ...
+
+class PlaneStep:
+    def __init__(
+        self,
+        rows: Sequence[int],
+        columns: Sequence[int],
+        source: int,
+        base: int,
+        mask: int,
+        target: int,
+        a: float,
+        b: float,
+        weight: float,
+        identity: bool,
+        score: bool,
+        /,
+    ) -> None: ...
+
+class PlaneProgram: ...
+
+def plane_program(layout: Layout, steps: list[PlaneStep], /) -> PlaneProgram | None: ...
+def run_planes_on_host(
+    program: PlaneProgram, addresses: list[int], gain: int, scores: int, threads: int, /
+) -> None: ...
+
+class _Cuda:
+    def trouble(self, device: int, /) -> str: ...
+    def launch(
+        self, program: PlaneProgram, addresses: list[int], gain: int, scores: int, device: int, stream: int, /
+    ) -> None: ...
+
+cuda: _Cuda  # only in a build with nvcc
+
+class Matrix:
+    def __init__(
+        self, address: int, dtype: int, rows: int, columns: int, row_stride: int, column_stride: int, /
+    ) -> None: ...
+
+def scan(x: Matrix, y: Matrix, threads: int, /, **fields: Any) -> bool: ...
+def invert_cholesky(matrix: int, size: int, /) -> None: ...
+def product(left: Matrix, centre: int, right: Matrix, out: int, norms: int, threads: int, /) -> None: ...
+def grouped_distances(x: Matrix, y: Matrix, out: int, threads: int, /) -> None: ...
+def pull(
+    x: Matrix, y: Matrix, runs: int, i: int, starts: int, j: int, weight: int, out: int, threads: int, /
+) -> None: ...

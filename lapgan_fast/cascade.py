@@ -1,0 +1,216 @@
+"""The model: one generator per level, each adding a band to the enlarged coarser image."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lapgan_fast import nets
+from lapgan_fast.config import Config
+from lapgan_fast.data.images import centre_crop
+from lapgan_fast.nets.spec import Spec, channels_last
+from lapgan_fast.pyramid.ops import gaussian_pyramid, pyr_up
+
+Labels = int | str | Sequence[int | str] | Tensor | np.ndarray | None
+
+
+def derived_seed(*keys: int) -> int:
+    return int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0])
+
+
+def net_spec(config: Config, index: int, width: int) -> Spec:
+    size, coarsest = config.level_sizes[index], index == len(config.sizes)
+    noise_shape = (config.levels[index].noise_size,) if coarsest else (1, *size)
+    return Spec(index, coarsest, config.channels, size, len(config.classes), width, noise_shape)
+
+
+class Level(nn.Module):
+    """A generator between pixels in [0, 1] and the standardised values that nets work on."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, config: Config, index: int, generator: nets.Factory | None = None) -> None:
+        super().__init__()
+        self.config, self.settings = config, config.levels[index]
+        self.spec = net_spec(config, index, self.settings.generator_width)
+        self.generator = nets.find(nets.GENERATORS, self.settings.generator, self.spec, generator)(self.spec)
+        for name in ("mean", "deviation"):
+            self.register_buffer(name, torch.full((config.channels, *self.spec.size), 0.5))
+
+    def noise(self, count: int, source: torch.Generator | None = None) -> Tensor:
+        """From a generator on the CPU, a seed means the same on every device."""
+        noise = torch.empty(count, *self.spec.noise_shape, device=self.mean.device if source is None else "cpu")
+        noise = (
+            noise.normal_(generator=source)
+            if self.settings.noise == "normal"
+            else noise.uniform_(-1, 1, generator=source)
+        )
+        return noise.to(self.mean.device)
+
+    def standardised(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.deviation
+
+    def enlarged(self, coarse: Tensor) -> Tensor:
+        return pyr_up(coarse, self.spec.size, filter=self.config.filter)
+
+    def forward(self, noise: Tensor, coarse: Tensor | None, labels: Tensor | None) -> Tensor:
+        """This level's images [B, C, H, W], not clamped."""
+        low = None if coarse is None else self.enlarged(channels_last(coarse))
+        band = self.generator(noise, None if low is None else self.standardised(low), labels)
+        return torch.addcmul(self.mean if low is None else low, band, self.deviation)
+
+
+class Cascade(nn.Module):
+    """`levels` runs from fine to coarse. A plain GAN is a cascade of one level.
+
+    Image i of a seed is the same however many are drawn, because images are always made in the same blocks.
+    """
+
+    def __init__(self, config: Config, levels: Sequence[Level]) -> None:
+        super().__init__()
+        self.config, self.levels = config, nn.ModuleList(levels)
+        self.block = max(2, min(128, 2**17 // (config.crop[0] * config.crop[1])))
+        self.eval()
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.config.classes
+
+    @property
+    def device(self) -> torch.device:
+        return self.level(0).mean.device
+
+    def level(self, index: int) -> Level:
+        return self.levels[index]  # type: ignore[return-value]
+
+    def pyramid(self, images: Tensor) -> list[Tensor]:
+        """Real images, centre-cropped, at each level's size."""
+        return gaussian_pyramid(
+            centre_crop(images, self.config.crop), sizes=self.config.sizes, filter=self.config.filter
+        )
+
+    def forward(self, noises: Sequence[Tensor], labels: Tensor | None, coarse: Tensor | None = None) -> list[Tensor]:
+        """The images of levels 0 to len(noises) - 1, grown from `coarse` or from nothing. Not clamped."""
+        stages: list[Tensor] = []
+        for index in reversed(range(len(noises))):
+            stages.insert(0, self.levels[index](noises[index], stages[0] if stages else coarse, labels))
+        return stages
+
+    def sample(self, n: int, labels: Labels = None, seed: int | None = None) -> Tensor:
+        """[n, C, H, W] in [0, 1]. `labels` is one class or n, by number or name; by default they follow the data's."""
+        return self._collect(n, self.stream(n, labels, seed))
+
+    def refine(self, coarse: Tensor, labels: Labels = None, seed: int | None = None) -> Tensor:
+        """Grow images [n, C, h, w] in [0, 1], of a coarser level's size, to [n, C, H, W]. Repeat one for more draws."""
+        return self._collect(len(coarse), self.stream(len(coarse), labels, seed, coarse))
+
+    def stream(
+        self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """As `sample` or `refine`, a block at a time, so that any n fits in memory."""
+        return (stages[0] for stages in self.stages(n, labels, seed, coarse))
+
+    def stages(
+        self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None
+    ) -> Iterator[list[Tensor]]:
+        """As `stream`, with the images of every level, fine to coarse, down to the given ones."""
+        given, seed, depth = self._checked_labels(n, labels), _checked_seed(seed), self._depth(coarse)
+        for start in range(0, n, self.block):
+            part, count = slice(start, start + self.block), min(self.block, n - start)
+            noises, chosen = self._draw(seed, start // self.block, depth)
+            if given is not None:
+                chosen = self._filled(given[part])
+            low = None if coarse is None else self._filled(coarse[part]).float()
+            yield [stage[:count] for stage in self._generate(noises, chosen, low) + ([] if low is None else [low])]
+
+    def interpolate(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Tensor:
+        """[n, steps, C, H, W]: row i goes from the noise of image i of this seed to that of image i of the next."""
+        return torch.cat(list(self.paths(n, steps, labels, seed)))
+
+    def paths(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Iterator[Tensor]:
+        """As `interpolate`, a block of rows at a time."""
+        if n < 1 or steps < 2:
+            raise ValueError(f"an interpolation needs at least one row and two steps, not {n} and {steps}")
+        given, seed = self._checked_labels(n, labels), _checked_seed(seed)
+        for start in range(0, n, self.block):
+            (first, chosen), (last, _) = (
+                self._draw(s, start // self.block, len(self.levels)) for s in (seed, seed + 1)
+            )
+            count = min(self.block, n - start)
+            chosen = chosen if given is None else self._filled(given[start : start + count])
+            # Around a circle, not along a line, so that the noise keeps its variance.
+            path = [
+                [angle.cos() * a[:count] + angle.sin() * b[:count] for a, b in zip(first, last)]
+                for angle in torch.linspace(0, torch.pi / 2, steps)
+            ]
+            yield torch.stack([self._generate(z, None if chosen is None else chosen[:count], None)[0] for z in path], 1)
+
+    def _generate(self, noises: list[Tensor], labels: Tensor | None, coarse: Tensor | None) -> list[Tensor]:
+        was_training = self.training
+        try:
+            with torch.no_grad():
+                return [stage.clamp(0, 1) for stage in self.eval()(noises, labels, coarse)]
+        finally:
+            self.train(was_training)
+
+    def _draw(self, seed: int, block: int, depth: int) -> tuple[list[Tensor], Tensor | None]:
+        def source(stream: int) -> torch.Generator:
+            return torch.Generator().manual_seed(derived_seed(seed, block, stream))
+
+        noises = [self.level(index).noise(self.block, source(index + 1)) for index in range(depth)]
+        if not self.classes:
+            return noises, None
+        counts = torch.tensor(self.config.class_counts, dtype=torch.float64, device="cpu")
+        return noises, torch.multinomial(counts, self.block, replacement=True, generator=source(0)).to(self.device)
+
+    def _filled(self, values: Tensor) -> Tensor:
+        return values[torch.arange(self.block, device=values.device).clamp(max=len(values) - 1)].to(self.device)
+
+    def _collect(self, n: int, blocks: Iterator[Tensor]) -> Tensor:
+        images = torch.empty(max(n, 0), self.config.channels, *self.config.crop, device=self.device)
+        for index, block in enumerate(blocks):
+            images[index * self.block : (index + 1) * self.block] = block
+        return images
+
+    def _depth(self, coarse: Tensor | None) -> int:
+        """How many levels lie above the given images."""
+        if coarse is None:
+            return len(self.levels)
+        shapes = [(self.config.channels, *size) for size in self.config.sizes]
+        if not shapes:
+            raise ValueError("this model has one level, so there is nothing to refine")
+        if tuple(coarse.shape[1:]) not in shapes:
+            raise ValueError(
+                f"coarse images must be [n, C, h, w] with (C, h, w) one of {shapes}, not {list(coarse.shape)}"
+            )
+        # Unclamped images from a generator stray a little; those on another scale stray far.
+        if not coarse.is_floating_point() or not ((coarse >= -0.25) & (coarse <= 1.25)).all():
+            raise ValueError("coarse images must be floats in [0, 1]")
+        return shapes.index(tuple(coarse.shape[1:])) + 1
+
+    def _checked_labels(self, n: int, labels: Any) -> Tensor | None:
+        if n < 0:
+            raise ValueError(f"n must not be negative, not {n}")
+        if labels is None:
+            return None
+        if not self.classes:
+            raise ValueError("this model has no classes")
+        values = labels.tolist() if hasattr(labels, "tolist") else labels
+        single = isinstance(values, (int, str, float))
+        numbers = {key: number for number, name in enumerate(self.classes) for key in (name, number)}
+        try:
+            found = [numbers[value] for value in ([values] if single else values)]
+        except KeyError as error:
+            raise ValueError(f"there is no class {error}; the classes are {', '.join(self.classes)}") from None
+        if not single and len(found) != n:
+            raise ValueError(f"labels must be one class or {n}, not {len(found)}")
+        return torch.tensor(found, dtype=torch.int64).expand(n)
+
+
+def _checked_seed(seed: int | None) -> int:
+    if seed is not None and seed < 0:
+        raise ValueError(f"seed must not be negative, not {seed}")
+    return int(torch.randint(2**62, ())) if seed is None else seed

@@ -1,0 +1,1 @@
+"""What each command does once lapgan_fast_cli has parsed its arguments."""

@@ -1,0 +1,1 @@
+"""Images from any source, in one layout and on one scale."""

@@ -1,0 +1,47 @@
+"""Generators and discriminators, by the names that settings use.
+
+A generator is called as G(noise, low, labels) and returns a band [B, C, H, W]; a discriminator as
+D(image, low, labels) and returns logits [B, ...]. `low` is the enlarged coarser image, or None at the coarsest
+level, where the band is the image. `labels` is None without classes. Images are standardised.
+"""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from lapgan_fast.nets import dcgan, default, paper
+from lapgan_fast.nets.spec import Spec
+
+Factory = Callable[[Spec], nn.Module]
+
+GENERATORS: dict[str, Factory] = {
+    "compact": default.CompactGenerator,
+    "subpixel": default.SubpixelGenerator,
+    "dense": paper.DenseGenerator,
+    "goodfellow": paper.GoodfellowGenerator,
+    "paper": paper.RefinerGenerator,
+    "lsun": paper.LsunGenerator,
+    "dcgan": dcgan.Generator,
+}
+DISCRIMINATORS: dict[str, Factory] = {
+    "compact": default.CompactDiscriminator,
+    "patch": default.PatchDiscriminator,
+    "dense": paper.DenseDiscriminator,
+    "goodfellow": paper.GoodfellowDiscriminator,
+    "paper": paper.RefinerDiscriminator,
+    "lsun": paper.LsunDiscriminator,
+    "dcgan": dcgan.Discriminator,
+}
+_COARSEST_ONLY = ("compact", "dense", "goodfellow", "dcgan")
+
+
+def find(table: dict[str, Factory], name: str, spec: Spec, custom: Factory | None) -> Factory:
+    role = "generator" if table is GENERATORS else "discriminator"
+    if name == "custom":
+        if custom is None:
+            raise ValueError(f"this run has its own {role}: pass its factory as {role}=, since loading runs no code")
+        return custom
+    fitting = [key for key in table if (key in _COARSEST_ONLY) == spec.coarsest]
+    if name not in fitting:
+        raise ValueError(f"the {role} of level {spec.level} must be one of {', '.join(fitting)}, not {name!r}")
+    return table[name]

@@ -1,0 +1,1 @@
+"""Training a cascade, level by level."""

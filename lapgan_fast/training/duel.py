@@ -1,0 +1,179 @@
+"""One level's generator and discriminator, their optimisers, and the step that trains them."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from lapgan_fast import nets
+from lapgan_fast.cascade import Level, derived_seed, net_spec
+from lapgan_fast.config import Config, LevelSettings
+from lapgan_fast.data.images import Images
+from lapgan_fast.training.batches import Batch, Batches, pixel_statistics
+from lapgan_fast.training.ranks import Team
+
+STATISTICS = ("discriminator", "generator", "real", "generated")  # two losses, and D's mean belief in each
+
+
+def paper_schedule(epoch: int, learning_rate: float) -> dict[str, float]:
+    """SGD's settings in an epoch. Torch7 damps the gradient by the momentum; undamped steps go 2 to 5 times too far."""
+    momentum = min(0.5 + 0.0008 * epoch, 0.8)
+    return {"lr": learning_rate / (1 + 4e-5) ** epoch, "momentum": momentum, "dampening": momentum}
+
+
+def _optimizer(module: nn.Module, settings: LevelSettings) -> torch.optim.Optimizer:
+    if settings.optimizer == "adam":
+        return torch.optim.Adam(module.parameters(), settings.learning_rate, settings.betas, fused=True)
+    return torch.optim.SGD(module.parameters(), **paper_schedule(0, settings.learning_rate), fused=True)  # type: ignore[arg-type]
+
+
+def uses_bfloat16(precision: str, device: torch.device) -> bool:
+    """Where the hardware lacks it, bfloat16 is far slower than float32."""
+    if precision != "auto":
+        return precision == "bfloat16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def seed_torch(device: torch.device, *keys: int) -> None:
+    seed = derived_seed(*keys)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class Duel:
+    def __init__(
+        self,
+        config: Config,
+        index: int,
+        images: Images,
+        device: torch.device,
+        team: Team,
+        factories: tuple[nets.Factory | None, nets.Factory | None] = (None, None),
+    ) -> None:
+        self.config, self.index, self.settings, self.device, self.team = (
+            config,
+            index,
+            config.levels[index],
+            device,
+            team,
+        )
+        seed_torch(device, config.seed, index)
+        self.level = Level(config, index, factories[0])
+        self.level.mean[:], self.level.deviation[:] = pixel_statistics(images, config, index)
+        spec = net_spec(config, index, self.settings.discriminator_width)
+        self.discriminator = nets.find(nets.DISCRIMINATORS, self.settings.discriminator, spec, factories[1])(spec)
+        for module in (self.level, self.discriminator):
+            module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.average = copy.deepcopy(self.level).requires_grad_(False) if self.settings.average else None
+        self.optimizers = {
+            "generator_optimizer": _optimizer(self.level, self.settings),
+            "discriminator_optimizer": _optimizer(self.discriminator, self.settings),
+        }
+        self.batches = Batches(images, self.level)
+        self._bfloat16 = uses_bfloat16(config.precision, device)
+        self._shared_generator, self._shared_discriminator = (
+            team.share(self.level.generator),
+            team.share(self.discriminator),
+        )
+        self._judge_parameters = [parameter for parameter in self.discriminator.parameters() if parameter.requires_grad]
+
+    def modules(self) -> dict[str, nn.Module]:
+        named = {"current": self.level, "average": self.average, "discriminator": self.discriminator}
+        return {name: module for name, module in named.items() if module is not None}
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {
+            f"{name}.{key}": v for name, module in self.modules().items() for key, v in module.state_dict().items()
+        }
+        for name, optimizer in self.optimizers.items():
+            for number, values in optimizer.state_dict()["state"].items():
+                tensors |= {f"{name}.{number}.{key}": value for key, value in values.items()}
+        return tensors
+
+    def restore_optimizers(self, groups: dict[str, dict[str, Tensor]]) -> None:
+        for name, optimizer in self.optimizers.items():
+            state: dict[int, dict[str, Tensor]] = {}
+            for key, value in groups.get(name, {}).items():
+                number, field = key.split(".")
+                # A fused optimiser walks memory, so its state must have the parameter's strides.
+                parameter = optimizer.param_groups[0]["params"][int(number)]
+                like = torch.empty_like(parameter).copy_(value) if value.shape == parameter.shape else value
+                state.setdefault(int(number), {})[field] = like
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    def _run(self, net: nn.Module, *arguments: Any) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bfloat16):
+            return net(*arguments).float()
+
+    def _generated(self, batch: Batch) -> Tensor:
+        band = self._run(self._shared_generator, self.level.noise(len(batch.real)), batch.low, batch.labels)
+        if band.shape != batch.real.shape:
+            raise ValueError(
+                f"the generator of level {self.index} made {list(band.shape)}, not {list(batch.real.shape)}"
+            )
+        return band if batch.low is None else batch.low + band
+
+    def _take(self, stream: int, step: int, count: int) -> Batch:
+        """This rank's part of the step's `count` images."""
+        ours = max(count // self.team.size, 1)
+        return self.batches.take(stream, (step * self.team.size + self.team.rank) * ours, ours)
+
+    def _update(self, name: str, loss: Tensor) -> None:
+        loss.backward()
+        self.optimizers[name].step()
+        self.optimizers[name].zero_grad()
+
+    def step(self, step: int) -> Tensor:
+        """Update D and then G. Returns the STATISTICS without waiting for the device."""
+        settings, paper = self.settings, self.settings.schedule == "paper"
+        seed_torch(self.device, self.config.seed, self.index, step, self.team.rank, 1)
+        reals = settings.batch_size // 2 if paper else settings.batch_size
+        if settings.optimizer == "sgd":
+            for optimizer in self.optimizers.values():
+                optimizer.param_groups[0].update(
+                    paper_schedule(step * reals // self.batches.epoch_size, settings.learning_rate)
+                )
+
+        seen = self._take(0, step, reals)
+        if paper:
+            batch = self._take(1, step, reals)
+            with torch.no_grad():
+                generated = self._generated(batch)
+            both = [None if a is None else torch.cat([a, b]) for a, b in zip(seen, batch._replace(real=generated))]  # type: ignore[list-item]
+            on_real, on_generated = self._run(self._shared_discriminator, *both).chunk(2)
+        else:
+            batch, generated = seen, self._generated(seen)
+            on_real = self._run(self._shared_discriminator, *seen)
+            on_generated = self._run(self._shared_discriminator, generated.detach(), seen.low, seen.labels)
+        judge_loss = (softplus(-on_real).mean() + softplus(on_generated).mean()) / 2
+        self._update("discriminator_optimizer", judge_loss)
+
+        if paper:
+            batch = self._take(2, step, settings.batch_size)
+            generated = self._generated(batch)
+        for parameter in self._judge_parameters:
+            parameter.requires_grad_(False)
+        loss = softplus(-self._run(self.discriminator, generated, batch.low, batch.labels)).mean()
+        if settings.l1 and batch.low is not None:
+            loss = loss + settings.l1 * (generated - batch.real).abs().mean()
+        self._update("generator_optimizer", loss)
+        for parameter in self._judge_parameters:
+            parameter.requires_grad_(True)
+
+        with torch.no_grad():
+            self._update_average(step)
+            return torch.stack([judge_loss, loss, on_real.sigmoid().mean(), on_generated.sigmoid().mean()])
+
+    def _update_average(self, step: int) -> None:
+        if self.average is not None:
+            ours, theirs = (
+                [tensor for tensor in (*level.parameters(), *level.buffers()) if tensor.is_floating_point()]
+                for level in (self.average, self.level)
+            )
+            # Early on the average is short, or it would remember the untrained weights.
+            torch._foreach_lerp_(ours, theirs, 1 - min(self.settings.average, step / (step + 10)))

@@ -1,0 +1,71 @@
+"""Who trains what under torchrun: levels go to different ranks, and ranks that outnumber levels share them."""
+
+import datetime
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor, nn
+
+# A rank that has finished its levels waits for the slowest.
+_PATIENCE = datetime.timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Team:
+    """The ranks that train one level. Rank 0 of a team writes its files."""
+
+    group: Any = None
+    rank: int = 0
+    size: int = 1
+
+    def share(self, module: nn.Module) -> nn.Module:
+        if self.size == 1:
+            return module
+        return nn.parallel.DistributedDataParallel(module, process_group=self.group, broadcast_buffers=False)
+
+    def total(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values, group=self.group)
+        return values
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    def wait(self) -> None:
+        if self.size > 1:
+            distributed.barrier()
+
+    def assign(self, levels: Sequence[int]) -> tuple[list[int], Team]:
+        """This rank's levels and team. Every rank must call it."""
+        if self.size <= len(levels):
+            return list(levels[self.rank :: self.size]), Team()
+        members = [list(range(first, self.size, len(levels))) for first in range(len(levels))]
+        groups = [distributed.new_group(ranks, _PATIENCE) for ranks in members]
+        position, ours = divmod(self.rank, len(levels))
+        return [levels[ours]], Team(groups[ours], position, len(members[ours]))
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[World]:
+    """The processes that torchrun started, or this one alone."""
+    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index)
+        torch.cuda.set_device(device)
+    if ours:
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    try:
+        grouped = distributed.is_available() and distributed.is_initialized()
+        yield World(distributed.get_rank(), distributed.get_world_size(), device) if grouped else World(0, 1, device)
+    finally:
+        if ours:
+            distributed.destroy_process_group()

@@ -1,0 +1,251 @@
+"""The arguments of `lapgan-fast`. This is a package of its own so that --help need not wait for torch to load."""
+
+import json
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Train, sample and evaluate Laplacian-pyramid GANs, and score any model's samples.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+EXTRAS = {
+    "mlxtend": "demo", "timm": "fid", "lmdb": "lsun", "pyarrow": "parquet",
+    "flask": "study", "waitress": "study", "tensorboard": "tensorboard",
+}  # fmt: skip
+
+Runs = Annotated[list[Path], Argument(help="Run folders.")]
+Data = Annotated[str | None, Option(help="The real images. By default, those that the first run was trained on.")]
+Size = Annotated[str | None, Option(metavar="N|HxW", help="Scale and centre-crop the images to this size.")]
+Layout = Annotated[str | None, Option(help="NHWC or NCHW, for an array that could be either.")]
+Range = Annotated[
+    tuple[float, float] | None, Option(metavar="BLACK WHITE", help="For an array that is neither 0..255 nor in [0, 1].")
+]
+Device = Annotated[str | None, Option(help="A torch device. By default, the GPU if there is one.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
+        raise ValueError(f"--size must be a number or HEIGHTxWIDTH, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _hints(layout: str | None, pixel_range: tuple[float, float] | None) -> Any:
+    from lapgan_fast.data.arrays import Hints
+
+    return Hints(layout, pixel_range)
+
+
+@app.command()
+def train(
+    out: Annotated[Path, Option(help="The run folder. The same command resumes it.")],
+    data: Annotated[str, Argument(help="A folder, an archive, an array, or digits, cifar10 or stl10.")] = "digits",
+    preset: Annotated[str, Option(help="default, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")] = "default",
+    minutes: Annotated[float | None, Option(help="The time for the whole run; 10 by default.")] = None,
+    steps: Annotated[int | None, Option(help="The steps for each level, instead of a time.")] = None,
+    size: Size = None,
+    batch_size: Annotated[int | None, Option(help="Of every level.")] = None,
+    learning_rate: Annotated[float | None, Option(help="Of every level.")] = None,
+    seed: Annotated[int | None, Option(help="0 by default.")] = None,
+    unconditional: Annotated[bool, Option("--unconditional", help="Ignore the labels.")] = False,
+    config: Annotated[Path | None, Option(help="A TOML file of settings that override the preset.")] = None,
+    level: Annotated[list[int] | None, Option(help="Train only this level; 0 is the finest. Repeatable.")] = None,
+    retrain: Annotated[bool, Option("--retrain", help="Start the given levels afresh.")] = False,
+    checkpoint_seconds: Annotated[float, Option(min=0, help="The time between checkpoints.")] = 30,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard events.")] = False,
+    layout: Layout = None,
+    pixel_range: Range = None,
+    device: Device = None,
+) -> None:
+    """Train a cascade, level by level."""
+    settings: dict[str, Any] = {
+        "size": _size(size),
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "seed": seed,
+    }
+    settings = {key: value for key, value in settings.items() if value is not None} | (
+        {"conditional": False} if unconditional else {}
+    )
+    import lapgan_fast
+
+    cascade = lapgan_fast.train(
+        data,
+        out,
+        preset,
+        minutes=minutes,
+        steps=steps,
+        levels=level or None,
+        retrain=retrain,
+        config=config,
+        layout=layout,
+        pixel_range=pixel_range,
+        device=device,
+        checkpoint_seconds=checkpoint_seconds,
+        tensorboard=tensorboard,
+        **settings,
+    )
+    if os.environ.get("RANK", "0") == "0":
+        print(f"{out} has levels still to train" if cascade is None else f"Trained {out}; see {out / 'samples.png'}")
+
+
+@app.command()
+def sample(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    out: Annotated[Path, Option(help="A picture for a grid, a .npy, or a new folder.")] = Path("samples.png"),
+    n: Annotated[int | None, Option("-n", min=1, help="How many: 64 by default, 8 rows, or all of --from.")] = None,
+    label: Annotated[str | None, Option("--class", help="A class's name or number.")] = None,
+    source: Annotated[Path | None, Option("--from", help="Grow these images instead of starting from noise.")] = None,
+    draws: Annotated[int, Option(min=1, help="Samples for each image of --from.")] = 1,
+    strip: Annotated[bool, Option("--strip", help="Show every level of each sample, coarse to fine.")] = False,
+    interpolate: Annotated[int | None, Option(min=2, help="Show this many steps between pairs of samples.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="A fresh one by default.")] = None,
+    layout: Layout = None,
+    pixel_range: Range = None,
+    device: Device = None,
+) -> None:
+    """Draw images from a run, coarse to fine."""
+    from lapgan_fast.commands.sample import sample
+
+    sample(run, n, out, label, source, draws, strip, interpolate, seed, _hints(layout, pixel_range), device)
+
+
+@app.command()
+def evaluate(
+    runs: Runs,
+    data: Data = None,
+    as_json: Json = False,
+    html: Annotated[Path | None, Option(help="Also write a report with pictures.")] = None,
+    samples: Annotated[int | None, Option(min=1, help="For the likelihoods: 50,000, or fewer of large images.")] = None,
+    test: Annotated[int | None, Option(min=1, help="Test images: 10,000, and 1,000 for the multi-scale score.")] = None,
+    draws: Annotated[int, Option(min=1, help="Per test image and level in the multi-scale score.")] = 16,
+    z_scored: Annotated[bool, Option("--z-scored", help="Standardise each pixel position, as the paper did.")] = False,
+    fid: Annotated[bool, Option("--fid", help="Add FID and KID.")] = False,
+    fid28: Annotated[bool, Option("--fid-28", help="Add them on stretched 28x28 crops.")] = False,
+    fid_samples: Annotated[int, Option(min=2, help="Samples and test images for FID.")] = 5000,
+    fid_weights: Annotated[
+        str, Option(help="A timm model on the Hugging Face hub, or its folder.")
+    ] = "timm/inception_v3.tv_in1k",
+    features: Annotated[bool, Option("--features", help="Also seek copies in a network's feature space.")] = False,
+    feature_weights: Annotated[str, Option(help="As --fid-weights, for --features.")] = "timm/resnet18.a1_in1k",
+    seed: Annotated[int, Option(min=0)] = 0,
+    layout: Layout = None,
+    pixel_range: Range = None,
+    device: Device = None,
+) -> None:
+    """Compare runs, beside controls: likelihoods, sliced Wasserstein distance, memorisation and FID."""
+    import lapgan_fast
+    from lapgan_fast import files
+    from lapgan_fast.evaluation import report
+
+    if html is not None:
+        html.parent.mkdir(parents=True, exist_ok=True)
+    comparison = lapgan_fast.evaluate(
+        runs,
+        data,
+        samples=samples,
+        test=test,
+        draws=draws,
+        z_scored=z_scored,
+        fid=fid,
+        fid28=fid28,
+        fid_samples=fid_samples,
+        fid_weights=fid_weights,
+        neighbour_weights=feature_weights if features else None,
+        seed=seed,
+        layout=layout,
+        pixel_range=pixel_range,
+        device=device,
+    )
+    tables = report.tables(comparison.scores)
+    if as_json:
+        print(json.dumps(comparison.scores, indent=1))
+    else:
+        report.print_tables(tables)
+    if html is not None:
+        files.write_text(html, report.page("Evaluation", tables, comparison.pictures))
+
+
+@app.command()
+def parzen(
+    samples: Annotated[str, Argument(help="A model's images: a .npy, a .npz or a folder.")],
+    queries: Annotated[str, Argument(help="The held-out images to score.")],
+    sigma: Annotated[float | None, Option(help="The bandwidth, for pixels in [0, 1].")] = None,
+    validation: Annotated[
+        str | None, Option(help="Images to choose sigma on. By default, a tenth of the queries.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Save each query's log-likelihood in this .npy.")] = None,
+    as_json: Json = False,
+    size: Size = None,
+    layout: Layout = None,
+    pixel_range: Annotated[tuple[float, float] | None, Option(metavar="BLACK WHITE", help="Of the samples.")] = None,
+    query_range: Annotated[
+        tuple[float, float] | None, Option(metavar="BLACK WHITE", help="Of the other images.")
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Score any model's samples by the Parzen log-likelihood of held-out images."""
+    from lapgan_fast.commands.parzen import parzen
+
+    paths = {"samples": samples, "queries": queries} | ({"validation": validation} if validation else {})
+    hints = {role: _hints(layout, pixel_range if role == "samples" else query_range) for role in paths}
+    parzen(paths, sigma, _size(size), hints, as_json, out, device)
+
+
+@app.command()
+def study(
+    runs: Runs,
+    data: Data = None,
+    out: Annotated[Path, Option(help="The folder that keeps the answers. The same command continues it.")] = Path(
+        "study"
+    ),
+    port: Annotated[int, Option(min=0, max=65535)] = 8015,
+    trials: Annotated[int, Option(min=1, max=10_000, help="For each participant.")] = 140,
+    layout: Layout = None,
+    pixel_range: Range = None,
+) -> None:
+    """Serve the real-or-generated test on 127.0.0.1."""
+    from lapgan_fast.commands.study import serve
+
+    serve(runs, data, out, port, trials, _hints(layout, pixel_range))
+
+
+@app.command()
+def study_report(folder: Annotated[Path, Argument(help="A study's folder.")] = Path("study")) -> None:
+    """Write a study's report and answers, also while it runs."""
+    from lapgan_fast.commands.study import report
+
+    report(folder)
+
+
+@app.command()
+def info(check: Annotated[bool, Option("--check", help="Compare each back end with the reference.")] = False) -> None:
+    """Show the back ends and the instruction set in use."""
+    from lapgan_fast.commands.info import info
+
+    raise typer.Exit(0 if info(check) else 1)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(prog_name="lapgan-fast")
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"Error: {' '.join(str(error).splitlines())}")
+    except ModuleNotFoundError as error:
+        if (extra := EXTRAS.get((error.name or "").split(".")[0])) is None:
+            raise
+        sys.exit(f'Error: this needs the {extra} extra; in the repository, run: pip install -e ".[{extra}]"')

@@ -1,0 +1,92 @@
+import math
+
+import numpy as np
+import pyramid_truth
+import pytest
+import torch
+
+import lapgan_fast as lf
+
+
+@pytest.mark.parametrize(
+    ("filter", "sizes"),
+    [
+        ("box", [(5, 7), (3, 4)]),
+        ("binomial", [(5, 7), (3, 4)]),
+        ("lapgan", [(7, 8), (4, 3)]),
+        (lf.Filter([1, 3, 2], "zero"), [(5, 7)]),
+    ],
+)
+def test_the_multiscale_estimator_is_a_closed_form_gaussian(filter, sizes):
+    """With one zero sample per level, the density is Gaussian, with a precision that the levels' matrices give."""
+    shapes, sigmas = [(10, 14), *sizes], [0.7, 1.3, 0.4][: len(sizes) + 1]
+    precision, chain = 0, np.eye(140)
+    for fine, coarse, sigma in zip(shapes, sizes, sigmas):
+        reduction = np.kron(*(pyramid_truth.reduce_matrix(filter, *sides) for sides in zip(fine, coarse)))
+        precision += chain.T @ (np.eye(reduction.shape[1]) - np.linalg.pinv(reduction) @ reduction) @ chain / sigma**2
+        chain = reduction @ chain
+    precision = torch.tensor(precision + chain.T @ chain / sigmas[-1] ** 2)
+    gaussian = torch.distributions.MultivariateNormal(torch.zeros(140).double(), precision_matrix=precision)
+    images = torch.randn(6, 2, 10, 14, dtype=torch.float64)
+
+    def refine(index, coarse):
+        return coarse.new_zeros(len(coarse), 2, *shapes[index])
+
+    zero = images.new_zeros(1, 2, *sizes[-1])
+    result = lf.multiscale_likelihood(zero, refine, images, images, sizes, filter=filter, draws=3, sigmas=sigmas)
+    torch.testing.assert_close(result.values, gaussian.log_prob(images.flatten(2)).sum(1))
+
+
+def test_sigmas_come_from_the_validation_images():
+    validation, test = 2 * torch.randn(400, 1, 8, 8), torch.randn(50, 1, 8, 8)
+    result = lf.multiscale_likelihood(
+        torch.zeros(1, 1, 4, 4),
+        lambda _, low: lf.pyr_up(low, filter="box"),
+        validation,
+        test,
+        [4],
+        filter="box",
+        draws=1,
+    )
+    assert result.sigmas == pytest.approx((2, 1), rel=0.03)
+    expected = torch.distributions.Normal(0, 2).log_prob(test).sum((1, 2, 3)).double()
+    torch.testing.assert_close(result.values, expected, rtol=0.02, atol=0)
+    summary = lf.flat_likelihood(torch.zeros(1, 1, 8, 8), validation, test).summary()
+    assert summary["sigma"] == pytest.approx([2], rel=0.02) and summary["mean"] == pytest.approx(
+        expected.mean(), rel=0.02
+    )
+    assert summary["standard_error"] == pytest.approx(summary["deviation"] / math.sqrt(50))
+
+
+def test_a_copier_is_flagged_and_a_blur_is_not():
+    train, held_out, fresh = torch.rand(3, 300, 3, 8, 8)
+    partly = torch.cat([train[:30] + 0.05 * torch.randn_like(train[:30]), fresh[30:]])
+    found = lf.memorisation(partly, train.split(70), held_out)
+    assert found.flagged and found.copies == pytest.approx(0.1) and found.index[:30, 0].tolist() == list(range(30))
+    honest, blurred = (lf.memorisation(samples, train, held_out) for samples in (fresh, fresh / 2 + 0.25))
+    assert not honest.flagged and honest.closer == pytest.approx(0.5, abs=0.12)
+    assert not blurred.flagged and blurred.closer == 1
+
+
+def test_sliced_wasserstein_sees_the_level_that_differs():
+    real, other = torch.randn(2, 100, 3, 32, 32)
+    same = lf.sliced_wasserstein(other, real)
+    assert list(same) == ["32x32", "16x16"] and max(same.values()) < 40
+    assert lf.sliced_wasserstein(5 * other + 1, real) == pytest.approx(same, rel=1e-3)
+    band, low = lf.laplacian_pyramid(other, 1)
+    changed = lf.sliced_wasserstein(other + lf.pyr_up(low.mean((2, 3), keepdim=True).sign().expand_as(low)), real)
+    assert changed["32x32"] == pytest.approx(same["32x32"], rel=1e-3) and changed["16x16"] > 5 * same["16x16"]
+
+
+def test_fid_and_kid_agree_with_torchmetrics():
+    fid, kid = pytest.importorskip("torchmetrics.image.fid"), pytest.importorskip("torchmetrics.image.kid")
+    x, y = torch.randn(2, 200, 30, dtype=torch.float64) @ torch.rand(2, 30, 30, dtype=torch.float64)
+    expected = fid._compute_fid(x.mean(0), x.T.cov(), y.mean(0), y.T.cov())
+    assert lf.frechet_distance(x, y) == pytest.approx(expected.item(), rel=1e-6)
+    assert lf.kernel_distance(x, y) == pytest.approx(kid.poly_mmd(x, y).item(), rel=1e-9)
+    assert lf.frechet_distance(x[:10], x[:10] + 2) == pytest.approx(4 * 30)
+
+
+def test_fid28_crops_and_stretches():
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(lf.as_fid28(images / 2 + 0.2), images[..., 2:30, 2:30], atol=5e-3, rtol=0)

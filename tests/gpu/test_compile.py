@@ -1,0 +1,127 @@
+"""Every Triton kernel, as the library really launches it, compiles well for sm_80 and sm_90."""
+
+import inspect
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import lapgan_fast as lf
+from lapgan_fast import _core
+from lapgan_fast.parzen import plan
+from lapgan_fast.parzen.engine import Engine
+from lapgan_fast.parzen.plan import Method
+
+pytest.importorskip("triton")
+
+from lapgan_fast.kernels import launch
+
+TYPES = dict(zip(lf.backends.DTYPES, ["fp32", "fp64", "fp16", "bf16", "u8", "i16", "i8"]))
+TYPES |= {torch.int32: "i32", torch.int64: "i64"}
+SHARED_BYTES = 99 * 1024  # what sm_86 and sm_89 allow, the least of the GPUs that run sm_80 code
+
+
+def describe(kernel, arguments, keywords):
+    """A launch as Triton would specialise it: None and 1 are constants, and multiples of 16 are known to be."""
+    parameters, constants, divisible = inspect.signature(kernel.fn).parameters, {}, []
+
+    def kind(value, path, annotation=None):
+        if isinstance(value, tuple):
+            return tuple(kind(item, (*path, index)) for index, item in enumerate(value))
+        if isinstance(value, float):
+            return "fp32" if annotation is float else "fp64"
+        if value is None or (isinstance(value, int) and value == 1):
+            constants[path] = value
+            return "constexpr"
+        if (value.data_ptr() if torch.is_tensor(value) else value) % 16 == 0:
+            divisible.append(path)
+        return "*" + TYPES[value.dtype] if torch.is_tensor(value) else "i32"
+
+    signature = {name: "constexpr" for name in parameters}
+    for index, (name, parameter) in enumerate(parameters.items()):
+        if index < len(arguments):
+            signature[name] = kind(arguments[index], (index,), parameter.annotation)
+        else:
+            constants[index,] = keywords[name]
+    options = {key: value for key, value in keywords.items() if key not in parameters}
+    found = {"signature": signature, "constants": constants, "divisible": divisible, "options": options}
+    return {"kernel": (kernel.fn.__module__, kernel.fn.__name__), **found}
+
+
+def pyramid_calls(monkeypatch):
+    for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8):
+        lf.reconstruct(lf.laplacian_pyramid(torch.ones(2, 3, 4, 128, dtype=dtype), 1))
+    x = torch.rand(2, 3, 14, 14).contiguous(memory_format=torch.channels_last).requires_grad_()
+    lf.laplacian_pyramid(x.byte(), sizes=[8], filter="lapgan")
+    lf.pyr_down(x, filter=lf.Filter(range(1, 10)))
+    for mask in (None, torch.rand(14, 14)):
+        lf.laplacian_loss(x, x.flip(0).half(), 1, mask=mask).backward()
+    return {"step"}
+
+
+def parzen_calls(monkeypatch):
+    monkeypatch.setattr(plan, "SMALL_JOB", 0)
+    for method, dimensions in [(Method.SCREEN, 256), (Method.DENSE, 83), (Method.DIRECT, 3)]:
+
+        def choose(engine, *_, method=method):
+            if method == Method.SCREEN:
+                engine._fit(96)
+            return method
+
+        monkeypatch.setattr(Engine, "_choose", choose)
+        x, y = torch.rand(16, dimensions), torch.rand(32, dimensions, requires_grad=True)
+        lf.parzen_log_prob(x, y, 0.5).sum().backward()
+        lf.Parzen(y, prepare=False).leave_one_out(0.5, log_weights=torch.rand(32))
+        lf.parzen_log_prob(x.double(), y.double(), 0.5)
+        for dtype in (torch.uint8, torch.bfloat16, torch.float16) if method == Method.SCREEN else ():
+            lf.nearest((9 * x).to(dtype), (9 * y).to(dtype))
+    lf.parzen_conditional(x[:2], y.view(2, 16, -1), 1)
+    return {"product", "refine", "pull", "screen", "dense", "fold"}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("calls", [pyramid_calls, parzen_calls])
+def test_kernels_fit_and_do_not_spill(calls, capability, monkeypatch, tmp_path):
+    launches, start = {}, launch.launch
+
+    def recording(kernel, programs, device, *arguments, **keywords):
+        found = describe(kernel, arguments, keywords)
+        named = {path: value for path, value in found["constants"].items() if path[0] >= len(arguments)}
+        pointers = [kind for kind in found["signature"].values() if kind[0] == "*"]
+        launches.setdefault(repr((found["kernel"], pointers, named)), found)
+        start(kernel, programs, device, *arguments, **keywords)
+
+    monkeypatch.setattr(launch, "launch", recording)
+    with lf.backend("triton"), torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        expected = calls(monkeypatch)
+    (tmp_path / "launches").write_bytes(pickle.dumps(list(launches.values())))
+    command = [sys.executable, Path(__file__).with_name("compile_launches.py"), tmp_path / "launches", str(capability)]
+    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    reports = json.loads(result.stdout)
+    assert {report["kernel"] for report in reports} == expected
+    for report in reports:
+        assert report["shared"] <= SHARED_BYTES and not report["spilled"] and not report["atomics"], report
+        assert report["tensor_cores"] or report["kernel"] not in ("product", "screen"), report
+
+
+def test_the_cuda_kernel_is_built_when_asked():
+    if os.environ.get("LAPGAN_CUDA") != "on":
+        pytest.skip("LAPGAN_CUDA is not on")
+    assert isinstance(_core.cuda.trouble(0), str)  # With no driver this is a message, not a crash.
+
+
+@pytest.mark.parametrize(("side", "fits"), [(32, True), (96, True), (256, False)])
+def test_training_sizes_take_one_launch(side, fits):
+    from lapgan_fast.pyramid import gpu, layout, ops
+
+    x = torch.empty(128, 3, side, side)
+    recipe = ops.analysis("laplacian", x.shape, x.dtype, None, None, "binomial")
+    assert (
+        gpu.plane_program(layout.bind(recipe, [layout.Spec(x.shape, x.stride(), x.dtype, x.device)])) is not None
+    ) == fits
