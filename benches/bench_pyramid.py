@@ -67,15 +67,15 @@ def copy_job(inputs: list[Tensor], outputs: list[Tensor]) -> Job:
     return copy
 
 
-def rivals(op: str, x: Tensor, filter: str = "binomial") -> dict[str, Job]:
+def rivals(op: str, x: Tensor, filter: str = "binomial", libraries: bool = True) -> dict[str, Job]:
     arguments, ours = call(op, x, filter)
     inputs, outputs = listed(arguments[0]), listed(ours())
     jobs = {"ours": ours, "copy": copy_job(inputs, outputs)}
     if x.is_floating_point():
         jobs |= peers.convolution_jobs(op, arguments, peers.Convolutions(x, depth(x), filter))
-    if filter == "binomial" and x.is_cpu and x.element_size() != 2:
+    if libraries and filter == "binomial" and x.element_size() != 2:
         jobs |= peers.image_library_jobs(op, inputs, outputs)
-    if filter == "binomial" and x.is_cpu and x.is_floating_point():
+    if libraries and filter == "binomial" and x.is_floating_point():
         jobs |= peers.kornia_jobs(op, arguments, depth(x))
     return jobs
 

@@ -1,12 +1,14 @@
 """Centred, chunked product plus logsumexp, on NumPy and on torch, and the specialised libraries."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from race import Job
 from torch import Tensor
+
+Prepared = tuple[Tensor, list[tuple[Tensor, Tensor]]]
 
 QUERIES, SAMPLES = 2048, 2048  # large enough for a product to run at its full rate
 
@@ -23,23 +25,10 @@ def tile_shape(x: Tensor) -> tuple[int, int]:
     return (256, SAMPLES) if x.shape[1] <= 64 else (QUERIES, SAMPLES if len(x) > 64 else 256)
 
 
-def centred(y: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+def centred(y: Tensor) -> Prepared:
     """What a baseline can prepare once: the centre, and chunks of centred samples with half their squared norms."""
     centre = y[:: max(1, len(y) // 256)].mean(0)
     return centre, [(chunk, chunk.square().sum(1) / 2) for chunk in (y - centre).split(8 * SAMPLES)]
-
-
-def numpy_tile(x: Tensor, y: Tensor, half_norms: Tensor, scales: Tensor) -> Tensor:
-    gain = x.numpy() @ y.numpy().T
-    gain -= half_norms.numpy()
-    peak = gain.max(1, keepdims=True)
-    gain -= peak
-    spare = np.empty_like(gain)
-    # The floor keeps exp away from its slow subnormal path.
-    totals = [
-        np.exp(np.maximum(np.multiply(gain, s, out=spare), -80, out=spare), out=spare).sum(1) for s in scales.numpy()
-    ]
-    return torch.from_numpy(peak.T * scales.double().numpy()[:, None] + np.log(totals))
 
 
 def torch_tile(x: Tensor, y: Tensor, half_norms: Tensor, scales: Tensor) -> Tensor:
@@ -50,30 +39,62 @@ def torch_tile(x: Tensor, y: Tensor, half_norms: Tensor, scales: Tensor) -> Tens
     return peak.T * scales.double()[:, None] + totals.log()
 
 
-def dense(
-    tile: Callable[..., Tensor], x: Tensor, y: Tensor, sigmas: Sequence[float], prepared: tuple | None = None
+def dense_torch(
+    x: Tensor,
+    y: Tensor,
+    sigmas: Sequence[float],
+    prepared: Prepared | None = None,
+    tile: Callable[..., Tensor] = torch_tile,
 ) -> Tensor:
     """[S, M] log-densities."""
     height, width = tile_shape(x)
     centre = prepared[0] if prepared else y[:: max(1, len(y) // 256)].mean(0)
     pieces = (chunk - centre for chunk in y.split(width))
     chunks = prepared[1] if prepared else ((chunk, torch.linalg.vector_norm(chunk, dim=1) ** 2 / 2) for chunk in pieces)
-    x, scales = x - centre, torch.tensor(sigmas, dtype=torch.float64, device=x.device) ** -2
-    parts = [torch.cat([tile(rows, *chunk, scales.float()) for rows in x.split(height)], 1) for chunk in chunks]
-    own = torch.linalg.vector_norm(x, dim=1).double() ** 2 / 2 * scales.float().double()[:, None]
+    x, scales = x - centre, torch.tensor(sigmas, dtype=torch.float64, device=x.device).pow(-2).float()
+    parts = [torch.cat([tile(rows, *chunk, scales) for rows in x.split(height)], 1) for chunk in chunks]
+    own = torch.linalg.vector_norm(x, dim=1).double() ** 2 / 2 * scales.double()[:, None]
     return torch.stack(parts).logsumexp(0) - own - log_normaliser(y, sigmas)
 
 
-def dense_job(name: str, x: Tensor, y: Tensor, sigmas: Sequence[float], prepared: tuple | None = None) -> Job:
-    tile = numpy_tile if name == "NumPy" else torch_tile
-    if name == "torch.compile":
-        tile, (height, width) = torch.compile(tile, dynamic=False), tile_shape(x)
-        # One chunk of each shape, so that compiling is not timed.
-        dense(tile, x[: height + len(x) % height], y[: width + len(y) % width], sigmas, prepared)
-    return lambda: dense(tile, x, y, sigmas, prepared)
+def dense_numpy(x: Tensor, y: Tensor, sigmas: Sequence[float], prepared: Prepared | None = None) -> Tensor:
+    """Wholly in NumPy and in reused buffers: a call into torch would leave its threads spinning beside OpenBLAS's."""
+    samples, scales = y.numpy(), (np.array(sigmas) ** -2.0).astype(np.float32)
+    height, width = tile_shape(x) if x.shape[1] <= 64 or len(x) <= 64 else (len(x), SAMPLES)
+    centre = prepared[0].numpy() if prepared else samples[:: max(1, len(y) // 256)].mean(0)
+    queries, buffer, parts = x.numpy() - centre, np.empty_like(samples[:width]), []
+    gains = np.empty(min(height, len(x)) * (len(prepared[1][0][0]) if prepared else width), np.float32)
+
+    def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, len(y), width):
+            chunk = np.subtract(samples[start : start + width], centre, out=buffer[: len(y) - start])
+            yield chunk, np.vecdot(chunk, chunk) / 2
+
+    for chunk, half_norms in [(c.numpy(), n.numpy()) for c, n in prepared[1]] if prepared else chunks():
+        part = []
+        for rows in np.split(queries, range(height, len(x), height)):
+            gain = np.matmul(rows, chunk.T, out=gains[: len(rows) * len(chunk)].reshape(len(rows), -1))
+            for band in np.split(gain, range(32, len(gain), 32)):  # small enough to stay in cache
+                band -= half_norms
+                band -= (peak := band.max(1, keepdims=True))
+                # The floor keeps exp away from its slow subnormal path.
+                totals = [np.exp(np.maximum(band * scale, -80)).sum(1) for scale in scales]
+                part.append(peak.T * scales.astype(float)[:, None] + np.log(totals))
+        parts.append(np.concatenate(part, 1))
+    sums = np.logaddexp.reduce(parts) - np.vecdot(queries, queries).astype(float) / 2 * scales[:, None]
+    return torch.from_numpy(sums - log_normaliser(y, sigmas).numpy())
 
 
-def dense_jobs(x: Tensor, y: Tensor, sigmas: Sequence[float], prepared: tuple | None = None) -> dict[str, Job]:
+def dense_job(name: str, x: Tensor, y: Tensor, sigmas: Sequence[float], prepared: Prepared | None = None) -> Job:
+    if name != "torch.compile":
+        return lambda: (dense_numpy if name == "NumPy" else dense_torch)(x, y, sigmas, prepared)
+    tile, (height, width) = torch.compile(torch_tile, dynamic=False), tile_shape(x)
+    # One chunk of each shape, so that compiling is not timed.
+    dense_torch(x[: height + len(x) % height], y[: width + len(y) % width], sigmas, prepared, tile)
+    return lambda: dense_torch(x, y, sigmas, prepared, tile)
+
+
+def dense_jobs(x: Tensor, y: Tensor, sigmas: Sequence[float], prepared: Prepared | None = None) -> dict[str, Job]:
     return {name: dense_job(name, x, y, sigmas, prepared) for name in ("NumPy", "torch", "torch.compile")}
 
 

@@ -35,10 +35,10 @@ def generated() -> tuple[Tensor, Tensor]:
 
 
 def photos() -> tuple[Tensor, Tensor]:
-    """64x64 crops, a grid of 16 from each photo at 96x96: up to 5,000 held-out ones and 30,000 others."""
+    """64x64 crops, a grid of 25 from each photo at 96x96: 10,000 of held-out photos and 50,000 of others."""
     data = load_data(location("LAPGAN_PHOTOS"), Wanted((96, 96), 3), Hints())
-    test, train = (images.spread(count).tensor() for images, count in [(data.test, 312), (data.train, 1875)])
-    return tuple(x.unfold(2, 64, 10).unfold(3, 64, 10).movedim(1, -1).reshape(-1, 64 * 64 * 3) for x in (test, train))
+    test, train = (images.spread(count).tensor() for images, count in [(data.test, 400), (data.train, 2000)])
+    return tuple(x.unfold(2, 64, 8).unfold(3, 64, 8).movedim(1, -1).reshape(-1, 64 * 64 * 3) for x in (test, train))
 
 
 def white_noise() -> tuple[Tensor, Tensor]:

@@ -11,10 +11,10 @@ def product(
     right: tl.tensor,  # [columns, depth], contiguous, in the type of the arithmetic
     out: tl.tensor,  # [rows, columns]: (left - centre) @ right.T
     norms: tl.tensor,  # [rows], float64: |left - centre|^2
-    rows: int,
-    columns: int,
-    depth: int,
-    left_stride: int,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    left_stride: tl.tensor,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -38,7 +38,7 @@ def product(
         total -= tl.dot(negated, theirs, input_precision=PRECISION, out_dtype=real)
         squares += tl.sum(negated * negated, 1).to(tl.float64)
     tl.store(out + row[:, None] * columns + column[None, :], total, (row < rows)[:, None] & (column < columns)[None, :])
-    tl.store(norms + row, squares, (row < rows) & (program % tiles_across == 0))
+    tl.store(norms + row, squares, row < tl.where(program % tiles_across == 0, rows, 0))
 
 
 @triton.jit
@@ -48,11 +48,11 @@ def refine(
     i: tl.tensor,  # [pairs], with j; or both None, for row p of y against row p // group of x
     j: tl.tensor,
     out: tl.tensor,  # [pairs], float64: |x[i] - y[j]|^2
-    pairs: int,
-    group: int,
-    depth: int,
-    x_stride: int,
-    y_stride: int,
+    pairs: tl.tensor,
+    group: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    y_stride: tl.tensor,
     PAIRS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -88,9 +88,9 @@ def pull(
     j: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,  # [runs, depth], float64: the sum over each run's pairs of weight * (y[j] - x[i])
-    depth: int,
-    x_stride: int,
-    y_stride: int,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    y_stride: tl.tensor,
     PAIRS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:

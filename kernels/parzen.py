@@ -14,8 +14,8 @@ def _code_product(
 
 @triton.jit
 def screen(
-    x_codes: tuple,  # head, tail, norm
-    y_codes: tuple,
+    x_codes: tl.tuple,  # head, tail, norm
+    y_codes: tl.tuple,
     b: tl.tensor,  # The arguments from here to `samples` are those of _judge.
     c: tl.tensor,
     skip: tl.tensor,
@@ -23,10 +23,10 @@ def screen(
     best_cost: tl.tensor,
     best_index: tl.tensor,
     doubtful: tl.tensor,
-    sigmas: int,
-    queries: int,
-    samples: int,
-    tail: int,
+    sigmas: tl.tensor,
+    queries: tl.tensor,
+    samples: tl.tensor,
+    tail: tl.tensor,
     HEAD: tl.constexpr,
     SAMPLES: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -74,13 +74,13 @@ def dense(
     best_cost: tl.tensor,
     best_index: tl.tensor,
     doubtful: tl.tensor,
-    sigmas: int,
-    queries: int,
-    samples: int,
-    depth: int,
-    worst: float,
-    likely: float,
-    relative: float,
+    sigmas: tl.tensor,
+    queries: tl.tensor,
+    samples: tl.tensor,
+    depth: tl.tensor,
+    worst: tl.tensor,
+    likely: tl.tensor,
+    relative: tl.tensor,
     SAMPLES: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
@@ -120,7 +120,7 @@ def dense(
 
 
 @triton.jit
-def _positions(queries: int, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tuple:
+def _positions(queries: tl.tensor, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tl.tuple:
     program, tiles_across = tl.program_id(0), tl.cdiv(queries, QUERIES)
     band = (program // tiles_across).to(tl.int64)
     return (
@@ -131,14 +131,14 @@ def _positions(queries: int, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tu
 
 
 @triton.jit
-def _tile(queries: int, samples: int, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tuple:
+def _tile(queries: tl.tensor, samples: tl.tensor, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tl.tuple:
     """The program's indices. Those past the end repeat the last, so loads need no mask."""
     _, i, j = _positions(queries, SAMPLES, QUERIES)
     return tl.minimum(i, queries - 1), tl.minimum(j, samples - 1)
 
 
 @triton.jit
-def _is_own(queries: int, samples: int, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+def _is_own(queries: tl.tensor, samples: tl.tensor, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
     _, i, j = _positions(queries, SAMPLES, QUERIES)
     return (j < samples)[:, None] & (i < queries)[None, :]
 
@@ -155,9 +155,9 @@ def _judge(
     best_cost: tl.tensor,  # Either [bands, queries], with best_index: each band's most promising sample...
     best_index: tl.tensor,
     doubtful: tl.tensor,  # ...or [samples, queries] bytes: whether a pair may matter and cannot be trusted.
-    sigmas: int,
-    queries: int,
-    samples: int,
+    sigmas: tl.tensor,
+    queries: tl.tensor,
+    samples: tl.tensor,
     SAMPLES: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tl.tensor:
@@ -198,10 +198,10 @@ def fold(
     c: tl.tensor,
     peak: tl.tensor,  # [splits, sigmas, queries], float64, as is total
     total: tl.tensor,
-    sigmas: int,
-    queries: int,
-    samples: int,
-    per_split: int,
+    sigmas: tl.tensor,
+    queries: tl.tensor,
+    samples: tl.tensor,
+    per_split: tl.tensor,
     SAMPLES: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:

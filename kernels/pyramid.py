@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _row_starts(pointer: tl.tensor, outer: tl.tensor, inner: tl.tensor, row: tl.tensor, strides: tuple) -> tl.tensor:
+def _row_starts(pointer: tl.tensor, outer: tl.tensor, inner: tl.tensor, row: tl.tensor, strides: tl.tuple) -> tl.tensor:
     return (pointer + outer * strides[0] + inner * strides[1] + row * strides[2])[:, None]
 
 
@@ -21,13 +21,13 @@ def step(
     row_weights: tl.tensor,  # [height, ROW_TAPS], in the type of the arithmetic
     column_spans: tl.tensor,
     column_weights: tl.tensor,
-    source_strides: tuple,  # outer, inner, row
-    base_strides: tuple,
-    mask_strides: tuple,
-    planes: int,
-    inner_planes: int,
-    height: int,
-    width: int,  # elements in a target row, channels included
+    source_strides: tl.tuple,  # outer, inner, row
+    base_strides: tl.tuple,
+    mask_strides: tl.tuple,
+    planes: tl.tensor,
+    inner_planes: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,  # elements in a target row, channels included
     a: tl.float64,
     b: tl.float64,
     weight: tl.float64,

@@ -39,7 +39,7 @@ def has_memory(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the tensors' memory holds their values, with nothing tracing the call."""
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
-    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+    for tensor in tensors:
         if type(tensor) not in _ORDINARY or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
             return False
     return True

@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 from contextlib import ExitStack
@@ -53,6 +54,8 @@ def backend(request, monkeypatch):
         _emulate_cuda(monkeypatch)
     if reason := backends.why_missing(name):
         pytest.skip(reason)
+    if name == "triton" and backends.interpreting():  # The interpreter's time goes by programs, not by their size.
+        monkeypatch.setattr("lapgan_fast.parzen.gpu._ROW_TILE", 2**15)
     with ExitStack() as stack:
         stack.enter_context(lf.backend(name))
         if name == "cpu":
@@ -66,6 +69,13 @@ def backend(request, monkeypatch):
 def slow_backend(backend):
     """Whether the back end is Triton's interpreter, which needs small inputs."""
     return backend in ("triton", "cuda") and backends.interpreting()
+
+
+@pytest.fixture
+def example_wanted(slow_backend):
+    """Whether a property test should run its next example. The interpreter takes every fifth."""
+    turns = itertools.count(1)
+    return lambda: not slow_backend or next(turns) % 5 == 0
 
 
 @pytest.fixture
@@ -98,7 +108,7 @@ def shapes_file(shapes, tmp_path_factory):
 def trained(shapes_file, tmp_path_factory):
     """A run folder. Tests must not change it."""
     run = tmp_path_factory.mktemp("runs") / "shapes"
-    lf.train(shapes_file, run, steps=120, generator_width=8, discriminator_width=8, batch_size=16, learning_rate=2e-3)
+    lf.train(shapes_file, run, steps=300, generator_width=8, discriminator_width=8, batch_size=16, learning_rate=2e-3)
     return run
 
 

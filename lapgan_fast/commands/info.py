@@ -19,7 +19,7 @@ def _exercise(device: str) -> Iterator[tuple[str, Tensor, float]]:
     def random(*shape: int) -> Tensor:
         return torch.rand(shape, generator=source).to(device)
 
-    for x in (random(2, 3, 21, 30), random(1, 3, 150, 270).contiguous(memory_format=torch.channels_last)):
+    for x in (random(2, 3, 21, 30), random(1, 3, 5, 270).contiguous(memory_format=torch.channels_last)):
         loss = lf.laplacian_loss(x.requires_grad_(), x.detach().flip(-1), 2, filter="linear")
         yield "laplacian_pyramid", lf.laplacian_pyramid(x, 3)[1], 1e-5
         yield "laplacian_loss", loss, 1e-5

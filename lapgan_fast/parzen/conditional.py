@@ -50,13 +50,14 @@ def parzen_conditional(
 
 
 def _log_sum_exp(terms: Tensor) -> Tensor:
+    """The floor keeps exp off its slow path for results that underflow."""
     peak = terms.detach().amax(-1)
-    return Partial(peak, ordered_sum((terms - peak[..., None]).exp(), -1)).log()
+    return Partial(peak, ordered_sum((terms - peak[..., None]).clamp_(min=-700).exp_(), -1)).log()
 
 
 def log_density(distance: Tensor, sigma: Tensor, dimensions: float, log_weights: Tensor | None = None) -> Tensor:
     """[..., M], from squared distances [M, N] and bandwidths that broadcast to [..., M, N]."""
-    terms = distance * (-0.5 / sigma.square()) - dimensions * (sigma.log() + HALF_LOG_TWO_PI)
+    terms = torch.addcmul(-dimensions * (sigma.log() + HALF_LOG_TWO_PI), distance, -0.5 / sigma.square())
     if log_weights is None:
         return _log_sum_exp(terms) - terms.new_full((), distance.shape[1]).log()
     return _log_sum_exp(terms + (log_weights - _log_sum_exp(log_weights)[..., None]))

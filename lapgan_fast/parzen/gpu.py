@@ -26,6 +26,7 @@ _PRODUCT = {
 }
 _SCREEN = {"SAMPLES": 128, "QUERIES": 64, "num_warps": 8, "num_stages": 3}
 _DENSE = {"SAMPLES": 32, "QUERIES": 32, "num_warps": 4}
+_ROW_TILE = 1024  # values of pairs that one program refines or pulls at a time
 _MOST_LISTED = 2**24  # terms of refined pairs that are held at once
 
 
@@ -54,10 +55,11 @@ def invert_cholesky(gram: Tensor) -> Tensor:
 
 def _row_tile(dimensions: int) -> dict[str, int]:
     depth = 16 if dimensions <= 64 else 256
-    return {"PAIRS": 1024 // depth, "DEPTH": depth, "num_warps": 4}
+    return {"PAIRS": _ROW_TILE // depth, "DEPTH": depth, "num_warps": 4}
 
 
 def _refine(x: Tensor, y: Tensor, i: Tensor | None, j: Tensor | None) -> Tensor:
+    i, j = (None if index is None else index.contiguous() for index in (i, j))
     count, shape = len(y) if j is None else len(j), _row_tile(x.shape[1])
     out = x.new_empty(count, dtype=torch.float64)
     sizes = (count, len(y) // len(x) if j is None else 1, x.shape[1], x.stride(0), y.stride(0))

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from lapgan_fast import export, runs
-from lapgan_fast.data.images import centre_crop
 from lapgan_fast.data.arrays import Hints
+from lapgan_fast.data.images import centre_crop
 from lapgan_fast.evaluation.comparison import common_crop, data_of
 from lapgan_fast.study.store import REAL, Store
 

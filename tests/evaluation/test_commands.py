@@ -51,7 +51,7 @@ def test_a_model_that_copies_is_flagged(trained, shapes, cli, monkeypatch):
     monkeypatch.setattr(
         Cascade,
         "stream",
-        lambda self, *_, **__: [torch.from_numpy(shapes[0]).permute(0, 3, 1, 2).to(self.device) / 255],
+        lambda self, *_, **__: [torch.from_numpy(shapes[0]).permute(0, 3, 1, 2).to(self.device) / 256],
     )
     assert "COPIES ITS DATA" in cli("evaluate", trained, *QUICK)
 
@@ -100,7 +100,9 @@ def test_parzen_gives_one_answer_from_every_kind_of_file(shapes, cli, tmp_path):
         ]
         summary = json.loads(cli("parzen", *arguments, "--json"))
         assert np.abs(np.load(tmp_path / "out.npy") - expected.numpy()).max() < 1e-3
-        assert (summary["mean"], summary["deviation"]) == pytest.approx((expected.mean(), expected.std()), abs=1e-3)
+        assert (summary["mean"], summary["deviation"]) == pytest.approx(
+            (expected.mean().item(), expected.std().item()), abs=1e-3
+        )
 
     files = [tmp_path / "bytes.npy", tmp_path / "queries.npy"]
     chosen = json.loads(cli("parzen", *files, "--validation", files[1], "--json"))["sigma"]

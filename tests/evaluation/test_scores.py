@@ -53,7 +53,7 @@ def test_sigmas_come_from_the_validation_images():
     torch.testing.assert_close(result.values, expected, rtol=0.02, atol=0)
     summary = lf.flat_likelihood(torch.zeros(1, 1, 8, 8), validation, test).summary()
     assert summary["sigma"] == pytest.approx([2], rel=0.02) and summary["mean"] == pytest.approx(
-        expected.mean(), rel=0.02
+        expected.mean().item(), rel=0.02
     )
     assert summary["standard_error"] == pytest.approx(summary["deviation"] / math.sqrt(50))
 

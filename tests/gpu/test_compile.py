@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lapgan_fast.kernels import launch
 
 import lapgan_fast as lf
 from lapgan_fast import _core
@@ -17,9 +18,7 @@ from lapgan_fast.parzen import plan
 from lapgan_fast.parzen.engine import Engine
 from lapgan_fast.parzen.plan import Method
 
-pytest.importorskip("triton")
-
-from lapgan_fast.kernels import launch
+triton = pytest.importorskip("triton")
 
 TYPES = dict(zip(lf.backends.DTYPES, ["fp32", "fp64", "fp16", "bf16", "u8", "i16", "i8"]))
 TYPES |= {torch.int32: "i32", torch.int64: "i64"}
@@ -34,7 +33,7 @@ def describe(kernel, arguments, keywords):
         if isinstance(value, tuple):
             return tuple(kind(item, (*path, index)) for index, item in enumerate(value))
         if isinstance(value, float):
-            return "fp32" if annotation is float else "fp64"
+            return "fp64" if annotation is triton.language.float64 else "fp32"
         if value is None or (isinstance(value, int) and value == 1):
             constants[path] = value
             return "constexpr"
@@ -61,6 +60,7 @@ def pyramid_calls(monkeypatch):
     lf.pyr_down(x, filter=lf.Filter(range(1, 10)))
     for mask in (None, torch.rand(14, 14)):
         lf.laplacian_loss(x, x.flip(0).half(), 1, mask=mask).backward()
+    lf.pyr_down(torch.ones(1, 1))  # Triton turns arguments of one into constants.
     return {"step"}
 
 
@@ -80,6 +80,7 @@ def parzen_calls(monkeypatch):
         lf.parzen_log_prob(x.double(), y.double(), 0.5)
         for dtype in (torch.uint8, torch.bfloat16, torch.float16) if method == Method.SCREEN else ():
             lf.nearest((9 * x).to(dtype), (9 * y).to(dtype))
+    lf.parzen_mean(x[:1, :1], x[:1, :1], 1)
     lf.parzen_conditional(x[:2], y.view(2, 16, -1), 1)
     return {"product", "refine", "pull", "screen", "dense", "fold"}
 
@@ -93,7 +94,8 @@ def test_kernels_fit_and_do_not_spill(calls, capability, monkeypatch, tmp_path):
         found = describe(kernel, arguments, keywords)
         named = {path: value for path, value in found["constants"].items() if path[0] >= len(arguments)}
         pointers = [kind for kind in found["signature"].values() if kind[0] == "*"]
-        launches.setdefault(repr((found["kernel"], pointers, named)), found)
+        tiny = torch.is_tensor(arguments[0]) and arguments[0].numel() == 1
+        launches.setdefault(repr((found["kernel"], pointers, named, tiny)), found)
         start(kernel, programs, device, *arguments, **keywords)
 
     monkeypatch.setattr(launch, "launch", recording)

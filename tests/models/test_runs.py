@@ -41,8 +41,8 @@ def test_a_run_learns_and_leaves_its_files(trained):
     cascade = lf.load(trained, device="cpu")
     red, blue = (cascade.sample(50, name, seed=0).mean((0, 2, 3)) for name in ("red", "wet blue"))
     assert red[0] > red[2] + 0.1 and blue[2] > blue[0] + 0.1
-    assert all((trained / name).exists() for name in ("losses.png", "samples.png", "grids/level-1-step-0000120.png"))
-    assert [json.loads(line)["step"] for line in (trained / "level-0.jsonl").open()] == list(range(20, 121, 20))
+    assert all((trained / name).exists() for name in ("losses.png", "samples.png", "grids/level-1-step-0000300.png"))
+    assert [json.loads(line)["step"] for line in (trained / "level-0.jsonl").open()] == list(range(20, 301, 20))
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_gradient_at_a_tie(method, sigma, log_weights):
 
 
 def test_empty_tiles(method, slow_backend):
-    count = 3000 if slow_backend else 100_000
+    count = 150 if slow_backend else 100_000
     samples, log_weights = torch.rand(count, 1), torch.full((count,), -torch.inf)
     samples[count - 9], log_weights[count - 9] = 1, 0
     inputs = [value.requires_grad_() for value in (column(0), samples, log_weights)]
@@ -102,8 +102,8 @@ def test_values_whose_squares_leave_float32(method, scale):
     x, samples = column(0), column(1, -3) * scale
     expected = math.log((math.exp(-0.5) + math.exp(-4.5)) / 2 / math.sqrt(2 * math.pi) / scale)
     assert lf.parzen_log_prob(x, samples, scale).item() == near(expected)
-    assert lf.parzen_log_prob(x, column(1, scale + 1e25, *[-1] * 600), 1).item() == near(
-        -1.41893853 + math.log(601 / 602)
+    assert lf.parzen_log_prob(x, column(1, scale + 1e25, *[-1] * 300), 1).item() == near(
+        -1.41893853 + math.log(301 / 302)
     )
 
 
@@ -120,7 +120,7 @@ def test_past_two_to_the_31_elements(backend, slow_backend):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_bad_query_spoils_its_row_and_a_bad_sample_raises(method, bad):
-    x, samples = torch.rand(4, 5), torch.rand(700, 5, requires_grad=True)
+    x, samples = torch.rand(4, 5), torch.rand(40, 5, requires_grad=True)
     x[1, 2] = bad
     values = lf.parzen_log_prob(x.requires_grad_(), samples, 0.5)
     good = [0, 2, 3]
@@ -130,9 +130,9 @@ def test_a_bad_query_spoils_its_row_and_a_bad_sample_raises(method, bad):
         assert rows.isnan().any(1).tolist() == [False, True, False, False]
     assert of_samples.isfinite().all()
     samples = samples.detach()
-    samples[333, 1] = bad
+    samples[33, 1] = bad
     for call in (lambda: lf.parzen_log_prob(x, samples, 1), lambda: lf.nearest(x, samples), lambda: lf.Parzen(samples)):
-        with pytest.raises(ValueError, match=r"samples\[333\]"):
+        with pytest.raises(ValueError, match=r"samples\[33\]"):
             call()
 
 

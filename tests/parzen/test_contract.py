@@ -33,7 +33,7 @@ def test_sweeps_and_neighbours(method, slow_backend, kind, dimensions):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
 @given(data=st.data())
 @pytest.mark.parametrize("dimensions", [(1, 16), (17, 600)], ids=["low", "high"])
-def test_property_any_options(method, slow_backend, dimensions, data):
+def test_property_any_options(method, slow_backend, example_wanted, dimensions, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
     queries, samples = (
         data.draw(st.integers(1, 4 if slow_backend else 40)),
@@ -48,13 +48,16 @@ def test_property_any_options(method, slow_backend, dimensions, data):
     sigma = data.draw(st.sampled_from(SIGMAS)) * (torch.rand(shape, dtype=torch.float64) + 0.5)
     log_weights = data.draw(st.sampled_from([None, torch.randn(samples), 300 * torch.randn(samples)]))
     tol = data.draw(st.sampled_from([None, None, 0, 1e-8, 0.1]))
-    values = lf.parzen_log_prob(x, y, sigma, tol=tol, log_weights=log_weights)
-    truth.assert_within_contract(values, x, y, sigma, log_weights, tol)
+    if example_wanted():
+        values = lf.parzen_log_prob(x, y, sigma, tol=tol, log_weights=log_weights)
+        truth.assert_within_contract(values, x, y, sigma, log_weights, tol)
 
 
 @pytest.mark.parametrize("kind", truth.DATA)
 @pytest.mark.parametrize("scale", [1, 1e-7, 1e7])
 def test_the_bound_never_exceeds_the_distance(backend, slow_backend, kind, scale):
+    if slow_backend and scale != 1:
+        pytest.skip("too slow in the interpreter")
     if backend == "reference":
         pytest.skip("the reference does not screen")
     x, y = truth.draw(kind, 10, 100 if slow_backend else 600, 520)

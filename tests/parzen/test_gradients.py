@@ -15,7 +15,9 @@ def leaves(*values):
 @pytest.mark.parametrize(
     ("kind", "dimensions", "width"), [("clustered", 3, 0.5), ("smooth", 70, 0.8), ("smooth", 70, 9)]
 )
-def test_values_and_gradients_of_the_density_and_the_mean(method, sigma_shape, kind, dimensions, width):
+def test_values_and_gradients_of_the_density_and_the_mean(method, slow_backend, sigma_shape, kind, dimensions, width):
+    if slow_backend and sigma_shape == (9, 1):
+        pytest.skip("too slow in the interpreter")
     sigma = width * (1 + 0.05 * torch.rand(sigma_shape))
     inputs = x, y, sigma, log_weights = leaves(*truth.draw(kind, 9, 60, dimensions), sigma, torch.randn(60))
     for ours, right in [(lf.parzen_log_prob, truth.log_prob), (lf.parzen_mean, truth.mean)]:

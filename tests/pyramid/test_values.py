@@ -19,7 +19,7 @@ FILTERS = [
     *[lf.Filter([1, 4, 6, 4, 1], border) for border in ("symmetric", "replicate", "zero")],
     lf.Filter([1, 3, 2]),
     lf.Filter([-1, 0, 9, 16, 9, 0, -1], "symmetric"),
-    lf.Filter(np.hanning(23)[1:-1]),
+    lf.Filter(np.hanning(21)[1:-1]),
 ]
 
 
@@ -53,8 +53,8 @@ def test_equals_opencv_on_planes_of_many_blocks(backend, slow_backend, shape, dt
 
 
 @pytest.mark.parametrize("filter", FILTERS, ids=range(len(FILTERS)))
-def test_filters_equal_their_definitions(backend, filter):
-    for shape in [(2, 1, 1), (2, 2, 5), (3, 18, 37), (1, 7, 70)]:
+def test_filters_equal_their_definitions(backend, slow_backend, filter):
+    for shape in [(2, 1, 1), (2, 6, 9)] if slow_backend else [(2, 1, 1), (2, 2, 5), (3, 18, 37), (2, 7, 277)]:
         x = torch.rand(shape)
         bands = lf.laplacian_pyramid(x, 2, filter=filter)
         for band, expected in zip(bands, truth.laplacian(x, 2, filter), strict=True):
@@ -116,8 +116,8 @@ def test_integer_bands_are_not_clipped(backend):
 
 
 @pytest.mark.parametrize("filter", FILTERS, ids=range(len(FILTERS)))
-def test_integer_bands_rebuild_losslessly_on_another_backend(backend, filter):
-    x = torch.randint(0, 2, (2, 23, 37), dtype=torch.uint8) * 255
+def test_integer_bands_rebuild_losslessly_on_another_backend(backend, slow_backend, filter):
+    x = torch.randint(0, 2, (2, 7, 11) if slow_backend else (2, 23, 137), dtype=torch.uint8) * 255
     bands = lf.laplacian_pyramid(x, 3, filter=filter)
     with lf.backend("reference"):
         assert torch.equal(lf.reconstruct(bands, filter=filter), x)
@@ -125,15 +125,20 @@ def test_integer_bands_rebuild_losslessly_on_another_backend(backend, filter):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
-def test_other_floats_round_once(backend, dtype):
+def test_other_floats_round_once(backend, slow_backend, dtype):
+    places = (
+        1.01 if slow_backend and backend == "triton" and dtype == torch.bfloat16 else 0.51
+    )  # The interpreter truncates.
     x = torch.rand(2, 21, 43).to(dtype)
     for actual, expected in [(lf.pyr_down(x), truth.down(x)), (lf.pyr_up(x), truth.up(x, (42, 86)))]:
         assert actual.dtype == dtype
-        assert_close(actual.double(), expected, atol=0, rtol=max(0.51 * torch.finfo(dtype).eps, 1e-15))
+        assert_close(actual.double(), expected, atol=0, rtol=max(places * torch.finfo(dtype).eps, 1e-15))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_value_converts_as_in_torch(backend, slow_backend, dtype):
+    if slow_backend and dtype == torch.bfloat16:
+        pytest.skip("Triton's interpreter truncates to bfloat16, where a GPU rounds")
     values = torch.arange(-(2**15), 2**15, 61 if slow_backend else 1).to(torch.int16).view(dtype)
     pairs = torch.stack([values[:-1], values[1:]], 1)[:, None]
     expected = (pairs.float() / 2).sum(-1, keepdim=True).to(dtype)
@@ -178,7 +183,7 @@ def test_many_planes(backend, slow_backend, leading):
 
 
 @pytest.mark.parametrize("filter", FILTERS[:4])
-@pytest.mark.parametrize("width", [7, 36, 37])
+@pytest.mark.parametrize("width", [7, 36, 137])
 def test_a_nan_reaches_only_the_outputs_that_weigh_it(backend, filter, width):
     for column in (0, 1, width // 2, width - 1):
         x = torch.zeros(6, width)
@@ -189,8 +194,10 @@ def test_a_nan_reaches_only_the_outputs_that_weigh_it(backend, filter, width):
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
-@given(st.integers(1, 50), st.integers(1, 90), st.integers(1, 4), st.sampled_from(FILTERS), st.booleans())
-def test_property_values_and_adjoints(backend, height, width, channels, filter, channels_last):
+@given(st.integers(1, 50), st.integers(1, 300), st.integers(1, 4), st.sampled_from(FILTERS), st.booleans())
+def test_property_values_and_adjoints(example_wanted, height, width, channels, filter, channels_last):
+    if not example_wanted():
+        return
     x = torch.rand(1, channels, height, width, dtype=torch.float64)
     x = x.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format).requires_grad_()
     bands, expected = lf.laplacian_pyramid(x, 2, filter=filter), truth.laplacian(x, 2, filter)

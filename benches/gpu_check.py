@@ -1,0 +1,100 @@
+"""Build, test, time and train on a GPU, offline and within eight minutes, and write one results file.
+
+    python benches/gpu_check.py [--cifar10 PATH] [--out FILE] [--wheels FOLDER]
+
+Each stage is a process with its own time limit, so one that fails or hangs costs only itself. With no GPU, the
+same stages rehearse on the CPU at small sizes. This file imports nothing that the build has yet to install.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def stage(command: list[Any], seconds: float, environment: dict[str, str]) -> dict[str, Any]:
+    start = time.monotonic()
+    options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, start_new_session=True, **options)
+    try:
+        output = process.communicate(timeout=seconds)[0]
+        outcome = "failed" if process.returncode else "passed"
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        output, outcome = process.communicate()[0], "ran out of time"
+    lines = output.replace(str(ROOT), ".").splitlines()
+    return {
+        "outcome": outcome,
+        "seconds": round(time.monotonic() - start),
+        "output": lines[-10 if outcome == "passed" else -60 :],
+    }
+
+
+def stages(options: argparse.Namespace, scratch: Path) -> dict[str, tuple[list[Any] | None, float]]:
+    """Each stage's command, or None to skip it, and its seconds. They add up to 470."""
+    python, cli = [sys.executable, "-m"], [sys.executable, "-m", "lapgan_fast"]
+    source = ["--find-links", options.wheels] if options.wheels else ["--no-build-isolation", "--no-deps"]
+    pytest = [*python, "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
+    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
+    chosen = "test_closed_forms" if options.rehearse else "(triton or cuda or test_device) and not property"
+    sanitizer = shutil.which("compute-sanitizer")
+    timings = [sys.executable, ROOT / "benches" / "gpu_timings.py"]
+    data = options.cifar10 or scratch / "images.npy"
+    return {
+        "build": (
+            None if options.no_build else [*python, "pip", "install", "-q", "--no-index", *source, "-e", "."],
+            60,
+        ),
+        "info": ([*cli, "info", "--check"], 45),
+        "tests": ([*pytest, *workers, "tests/pyramid", "tests/parzen", "tests/gpu/test_device.py", "-k", chosen], 120),
+        "compute-sanitizer": (sanitizer and [sanitizer, "--error-exitcode", "1", *cli, "info", "--check"], 35),
+        "time pyramids": ([*timings, "pyramids"], 100),
+        "time parzen": ([*timings, "parzen"], 45),
+        "time training": ([*timings, "training", scratch / "images.npy"], 35),
+        "train": ([*cli, "train", data, "--minutes", "0.1", "--out", scratch / "run"], 30),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "--cifar10", type=Path, help="without it, smooth random images stand in, and the results say so"
+    )
+    parser.add_argument("--out", type=Path, default=ROOT / "benches" / "results-gpu.json")
+    parser.add_argument("--wheels", type=Path, help="wheels of the build tools and dependencies that are not installed")
+    parser.add_argument("--no-build", action="store_true", help="use the package as it is installed")
+    options = parser.parse_args()
+    options.cifar10, options.wheels = (path and path.resolve() for path in (options.cifar10, options.wheels))
+    options.rehearse = (
+        subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode != 0
+    )
+
+    results: dict[str, Any] = {"rehearsal": options.rehearse, "stages": {}}
+    with tempfile.TemporaryDirectory() as folder:
+        timings = Path(folder, "timings.json")
+        environment = {"LAPGAN_RESULTS": str(timings), "LAPGAN_CIFAR10": str(options.cifar10 or "")}
+        for name, (command, seconds) in stages(options, Path(folder)).items():
+            found = (
+                stage(command, seconds * (2 if options.rehearse else 1), environment)
+                if command
+                else {"outcome": "skipped"}
+            )
+            results["stages"][name] = found
+            print(f"{name}: {found['outcome']}", *found.get("output", []), sep="\n    ", flush=True)
+            results |= json.loads(timings.read_text()) if timings.exists() else {}
+            options.out.write_text(json.dumps(results, indent=1) + "\n")
+    sys.exit(any(found["outcome"] not in ("passed", "skipped") for found in results["stages"].values()))
+
+
+if __name__ == "__main__":
+    main()
