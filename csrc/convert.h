@@ -28,7 +28,8 @@ LF_INLINE void convert(const S* __restrict from, T* __restrict to, Index n) {
 // Elements [offset, offset + n) of an array of dtype.
 template <class T>
 void widen(const void* from, DType dtype, Index offset, T* to, Index n) {
-  with_type(dtype, [&](auto* tag) LF_LAMBDA { convert(static_cast<const std::decay_t<decltype(*tag)>*>(from) + offset, to, n); });
+  with_type(dtype, [&](auto* tag)
+                       LF_LAMBDA { convert(static_cast<const std::decay_t<decltype(*tag)>*>(from) + offset, to, n); });
 }
 
 template <class T>

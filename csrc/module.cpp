@@ -22,9 +22,8 @@ PYBIND11_MODULE(_core, module) {
   });
   module.def("current_level", &lf::current_level);
   module.def("set_level", &lf::set_level);
-  module.def("prefer_huge_pages", [](std::uintptr_t data, lf::Index bytes) {
-    lf::prefer_huge_pages(reinterpret_cast<void*>(data), bytes);
-  });
+  module.def("prefer_huge_pages",
+             [](std::uintptr_t data, lf::Index bytes) { lf::prefer_huge_pages(reinterpret_cast<void*>(data), bytes); });
   lf::bind_pyramid(module);
   lf::bind_planes(module);
   lf::bind_parzen(module);

@@ -14,9 +14,13 @@
 namespace lf::LF_ISA {
 
 template <class V>
-LF_INLINE V min(V a, V b) { return a < b ? a : b; }
+LF_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
 template <class V>
-LF_INLINE V max(V a, V b) { return a > b ? a : b; }
+LF_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
 LF_INLINE Index round_up(Index n, Index step) { return (n + step - 1) / step * step; }
 
 template <class To, class From>
@@ -40,18 +44,27 @@ constexpr DType kDType = sizeof(T) == 4 ? DType::f32 : DType::f64;
 template <class F>
 LF_INLINE void with_type(DType dtype, const F& f) {
   switch (dtype) {
-    case DType::f32: return f(static_cast<float*>(nullptr));
-    case DType::f64: return f(static_cast<double*>(nullptr));
-    case DType::f16: return f(static_cast<Half*>(nullptr));
-    case DType::bf16: return f(static_cast<BFloat*>(nullptr));
-    case DType::u8: return f(static_cast<std::uint8_t*>(nullptr));
-    case DType::i16: return f(static_cast<std::int16_t*>(nullptr));
-    case DType::i8: return f(static_cast<std::int8_t*>(nullptr));
+    case DType::f32:
+      return f(static_cast<float*>(nullptr));
+    case DType::f64:
+      return f(static_cast<double*>(nullptr));
+    case DType::f16:
+      return f(static_cast<Half*>(nullptr));
+    case DType::bf16:
+      return f(static_cast<BFloat*>(nullptr));
+    case DType::u8:
+      return f(static_cast<std::uint8_t*>(nullptr));
+    case DType::i16:
+      return f(static_cast<std::int16_t*>(nullptr));
+    case DType::i8:
+      return f(static_cast<std::int8_t*>(nullptr));
   }
 }
 
 template <class S>
-LF_INLINE S value_of(S stored) { return stored; }
+LF_INLINE S value_of(S stored) {
+  return stored;
+}
 LF_INLINE float value_of(BFloat stored) { return bit_cast<float>(std::uint32_t{stored.bits} << 16); }
 LF_INLINE float value_of(Half stored) {
   const std::uint32_t magnitude = stored.bits & 0x7fffu, sign = (stored.bits & 0x8000u) << 16;
@@ -62,7 +75,9 @@ LF_INLINE float value_of(Half stored) {
 
 // Floats round to the nearest, ties to even.
 template <class S, class T>
-LF_INLINE void assign(S& stored, T value) { stored = static_cast<S>(value); }
+LF_INLINE void assign(S& stored, T value) {
+  stored = static_cast<S>(value);
+}
 template <class T>
 LF_INLINE void assign(BFloat& stored, T value) {
   const auto bits = bit_cast<std::uint32_t>(static_cast<float>(value));
@@ -83,6 +98,8 @@ LF_INLINE double round_half_up(double value) { return __builtin_floor(value + (0
 LF_INLINE float round_half_up(float value) { return __builtin_floorf(value + 0.5f); }
 
 template <class Stored>
-LF_INLINE int saturated(int value) { return sizeof(Stored) == 1 ? min(max(value, 0), 255) : min(max(value, -32768), 32767); }
+LF_INLINE int saturated(int value) {
+  return sizeof(Stored) == 1 ? min(max(value, 0), 255) : min(max(value, -32768), 32767);
+}
 
 }  // namespace lf::LF_ISA

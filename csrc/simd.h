@@ -41,11 +41,17 @@ template <class T>
 using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
 
 template <int L, class T>
-LF_INLINE Vec<T, L> load(const T* p) { return *reinterpret_cast<const typename VectorOf<T, L>::unaligned*>(p); }
+LF_INLINE Vec<T, L> load(const T* p) {
+  return *reinterpret_cast<const typename VectorOf<T, L>::unaligned*>(p);
+}
 template <int L, class T>
-LF_INLINE void store(T* p, Vec<T, L> v) { *reinterpret_cast<typename VectorOf<T, L>::unaligned*>(p) = v; }
+LF_INLINE void store(T* p, Vec<T, L> v) {
+  *reinterpret_cast<typename VectorOf<T, L>::unaligned*>(p) = v;
+}
 template <int L, class T>
-LF_INLINE Vec<T, L> splat(T value) { return value - Vec<T, L>{}; }
+LF_INLINE Vec<T, L> splat(T value) {
+  return value - Vec<T, L>{};
+}
 
 template <class Pattern, class V, std::size_t... I>
 LF_INLINE V shuffle_lanes(V a, V b, std::index_sequence<I...>) {
@@ -58,7 +64,9 @@ LF_INLINE V shuffle_lanes(V a, V b, std::index_sequence<I...>) {
 
 // Lane i of the result is lane Pattern::source(i) of a followed by b.
 template <class Pattern, class V>
-LF_INLINE V shuffle(V a, V b) { return shuffle_lanes<Pattern>(a, b, std::make_index_sequence<sizeof a / sizeof a[0]>{}); }
+LF_INLINE V shuffle(V a, V b) {
+  return shuffle_lanes<Pattern>(a, b, std::make_index_sequence<sizeof a / sizeof a[0]>{});
+}
 
 template <int L, class T>
 LF_INLINE T sum_lanes(Vec<T, L> v) {

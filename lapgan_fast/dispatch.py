@@ -22,7 +22,7 @@ def register(
     setup_context: Callable[..., Any] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> None:
-    """Define torch.ops.lapgan_fast.NAME. `custom_op` would import the compiler at the first call, which takes seconds."""
+    """Define torch.ops.lapgan_fast.NAME. `custom_op` would take seconds to import the compiler at the first call."""
     name = _library.define(schema)
     _library.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lapgan_fast::{name}", shapes, lib=_library)

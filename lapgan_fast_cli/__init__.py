@@ -43,10 +43,10 @@ def _size(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _hints(layout: str | None, pixel_range: tuple[float, float] | None) -> Any:
+def _hints(*given: Any) -> Any:
     from lapgan_fast.data.arrays import Hints
 
-    return Hints(layout, pixel_range)
+    return Hints(*given)
 
 
 @app.command()
@@ -201,7 +201,9 @@ def parzen(
     from lapgan_fast.commands.parzen import parzen
 
     paths = {"samples": samples, "queries": queries} | ({"validation": validation} if validation else {})
-    hints = {role: _hints(layout, pixel_range if role == "samples" else query_range) for role in paths}
+    hints = {role: _hints(layout, query_range, "--query-range") for role in paths} | {
+        "samples": _hints(layout, pixel_range)
+    }
     parzen(paths, sigma, _size(size), hints, as_json, out, device)
 
 

@@ -23,15 +23,23 @@ using Address = std::uintptr_t;
 std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vector<PlaneStep>& steps) {
   PlaneProgram program{};
   program.blocks = layout.outer * layout.inner * layout.channels;
-  if (steps.size() > PlaneProgram::kMostSteps || layout.slots.size() > PlaneProgram::kMostSlots || program.blocks > INT32_MAX) return {};
+  if (steps.size() > PlaneProgram::kMostSteps || layout.slots.size() > PlaneProgram::kMostSlots ||
+      program.blocks > INT32_MAX)
+    return {};
   std::copy(steps.begin(), steps.end(), program.steps);
   Index kept = 0, between = 0;
   for (int s = 0; s < static_cast<int>(layout.slots.size()); ++s) {
     const Slot& slot = layout.slots[s];
     if (slot.height * slot.width > kSharedBytes) return {};
-    const bool read = std::any_of(steps.begin(), steps.end(), [&](const PlaneStep& step) { return step.source == s || step.base == s; });
+    const bool read = std::any_of(steps.begin(), steps.end(),
+                                  [&](const PlaneStep& step) { return step.source == s || step.base == s; });
     const bool shared = read && s >= layout.inputs;
-    program.slots[s] = {nullptr, slot.outer_stride, slot.inner_stride, slot.row_stride, slot.dtype, static_cast<int>(slot.width),
+    program.slots[s] = {nullptr,
+                        slot.outer_stride,
+                        slot.inner_stride,
+                        slot.row_stride,
+                        slot.dtype,
+                        static_cast<int>(slot.width),
                         shared ? static_cast<int>(kept) : -1};
     if (shared) kept += slot.height * slot.width;
   }
@@ -39,8 +47,10 @@ std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vecto
     if (!step.identity) between = std::max(between, step.rows.outputs * layout.slots[step.source].width);
   const Index bytes = std::max<Index>((kept + between) * (layout.wide ? 8 : 4), kPlaneThreads * sizeof(double));
   if (bytes > kSharedBytes) return {};
-  program.step_count = steps.size(), program.external = layout.external, program.between = kept, program.shared_bytes = bytes;
-  program.inner = layout.inner, program.channels = layout.channels, program.wide = layout.wide, program.round = layout.round;
+  program.step_count = steps.size(), program.external = layout.external, program.between = kept,
+  program.shared_bytes = bytes;
+  program.inner = layout.inner, program.channels = layout.channels, program.wide = layout.wide,
+  program.round = layout.round;
   return program;
 }
 
@@ -77,8 +87,8 @@ void run_on_host(const PlaneProgram& program, int threads) {
 void bind_planes(py::module_& module) {
   using Table = std::array<Address, 4>;
   py::class_<PlaneStep>(module, "PlaneStep")
-      .def(py::init([](Table rows, Table columns, int source, int base, int mask, int target, double a, double b, double weight,
-                       bool identity, bool score) {
+      .def(py::init([](Table rows, Table columns, int source, int base, int mask, int target, double a, double b,
+                       double weight, bool identity, bool score) {
         const auto axis = [](Table table) {
           return PlaneAxis{reinterpret_cast<const std::int32_t*>(table[0]), reinterpret_cast<const void*>(table[1]),
                            static_cast<int>(table[2]), static_cast<int>(table[3])};
@@ -87,14 +97,18 @@ void bind_planes(py::module_& module) {
       }));
   py::class_<PlaneProgram>(module, "PlaneProgram");
   module.def("plane_program", &plane_program);
-  module.def("run_planes_on_host", [](const PlaneProgram& program, const std::vector<Address>& addresses, Address gain, Address scores, int threads) {
-    (program.wide ? run_on_host<double> : run_on_host<float>)(with_addresses(program, addresses, gain, scores), threads);
+  module.def("run_planes_on_host", [](const PlaneProgram& program, const std::vector<Address>& addresses, Address gain,
+                                      Address scores, int threads) {
+    (program.wide ? run_on_host<double> : run_on_host<float>)(with_addresses(program, addresses, gain, scores),
+                                                              threads);
   });
 #ifdef LF_WITH_CUDA
   py::module_ cuda = module.def_submodule("cuda");
   cuda.def("trouble", &probe_planes);
-  cuda.def("launch", [](const PlaneProgram& program, const std::vector<Address>& addresses, Address gain, Address scores, int device, Address stream) {
-    const char* error = launch_planes(with_addresses(program, addresses, gain, scores), device, reinterpret_cast<void*>(stream));
+  cuda.def("launch", [](const PlaneProgram& program, const std::vector<Address>& addresses, Address gain,
+                        Address scores, int device, Address stream) {
+    const char* error =
+        launch_planes(with_addresses(program, addresses, gain, scores), device, reinterpret_cast<void*>(stream));
     if (*error) throw std::runtime_error(std::string("the CUDA pyramid kernel failed to launch: ") + error);
   });
 #endif

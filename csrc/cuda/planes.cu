@@ -9,7 +9,9 @@ namespace {
 template <class T>
 __global__ void __launch_bounds__(kPlaneThreads) planes(const __grid_constant__ PlaneProgram program) {
   extern __shared__ double shared[];
-  device::Plane<T>(program, blockIdx.x, threadIdx.x, kPlaneThreads, reinterpret_cast<T*>(shared)).run([] { __syncthreads(); });
+  device::Plane<T>(program, blockIdx.x, threadIdx.x, kPlaneThreads, reinterpret_cast<T*>(shared)).run([] {
+    __syncthreads();
+  });
 }
 
 // Reading the last error also clears it.
@@ -24,7 +26,8 @@ const char* launch_planes(const PlaneProgram& program, int device, void* stream)
   const cudaError_t error = cudaSetDevice(device);
   const auto kernel = program.wide ? planes<double> : planes<float>;
   if (error == cudaSuccess)
-    kernel<<<static_cast<unsigned>(program.blocks), kPlaneThreads, program.shared_bytes, static_cast<cudaStream_t>(stream)>>>(program);
+    kernel<<<static_cast<unsigned>(program.blocks), kPlaneThreads, program.shared_bytes,
+             static_cast<cudaStream_t>(stream)>>>(program);
   return message(error);
 }
 

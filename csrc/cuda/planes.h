@@ -46,16 +46,20 @@ class Plane {
     if (index < 0) return {nullptr, 0};
     const PlaneSlot& slot = program_.slots[index];
     const Index plane = block_ / program_.channels;
-    return {&slot, plane / program_.inner * slot.outer_stride + plane % program_.inner * slot.inner_stride + block_ % program_.channels};
+    return {&slot, plane / program_.inner * slot.outer_stride + plane % program_.inner * slot.inner_stride +
+                       block_ % program_.channels};
   }
 
-  LF_INLINE Index offset(View view, int row, int column) const { return view.start + row * view.slot->row_stride + column * program_.channels; }
+  LF_INLINE Index offset(View view, int row, int column) const {
+    return view.start + row * view.slot->row_stride + column * program_.channels;
+  }
 
   LF_INLINE T read(View view, int row, int column) const {
     const PlaneSlot& slot = *view.slot;
     if (slot.shared >= 0) return shared_[slot.shared + row * slot.width + column];
     T value = 0;
-    with_type(slot.dtype, [&](auto* tag) { value = value_of(static_cast<decltype(tag)>(slot.data)[offset(view, row, column)]); });
+    with_type(slot.dtype,
+              [&](auto* tag) { value = value_of(static_cast<decltype(tag)>(slot.data)[offset(view, row, column)]); });
     return value;
   }
 
@@ -83,7 +87,8 @@ class Plane {
     const View source = view(step.source);
     const int width = source.slot->width;
     for (int at = thread_; at < step.rows.outputs * width; at += threads_)
-      shared_[program_.between + at] = mixed(step.rows, at / width, [&](int row) { return read(source, row, at % width); });
+      shared_[program_.between + at] =
+          mixed(step.rows, at / width, [&](int row) { return read(source, row, at % width); });
   }
 
   LF_INLINE void finish(const PlaneStep& step, T gain) {
@@ -93,7 +98,8 @@ class Plane {
     for (int at = thread_; at < step.rows.outputs * step.columns.outputs; at += threads_) {
       const int row = at / step.columns.outputs, column = at % step.columns.outputs;
       const int line = program_.between + row * source.slot->width;
-      T value = step.identity ? read(source, row, column) : mixed(step.columns, column, [&](int x) { return shared_[line + x]; });
+      T value = step.identity ? read(source, row, column)
+                              : mixed(step.columns, column, [&](int x) { return shared_[line + x]; });
       value = b * (program_.round ? round_half_up(value) : value);
       if (base.slot) value += a * read(base, row, column);
       if (step.score) {

@@ -22,7 +22,9 @@ using Address = std::uintptr_t;
 struct Pointer {
   Address address;
   template <class T>
-  operator T*() const { return reinterpret_cast<T*>(address); }
+  operator T*() const {
+    return reinterpret_cast<T*>(address);
+  }
 };
 
 // Replaces a positive definite [n, n] matrix by the inverse of its Cholesky factor. LAPACK's result would
@@ -44,16 +46,43 @@ void invert_cholesky(double* matrix, Index n) {
 
 // The keywords are the fields of Scan. Those left out are zero. Returns whether every distance was finite.
 bool scan(const Matrix& x, const Matrix& y, int threads, const py::kwargs& fields) {
-  const auto pointer = [&](const std::string& name) { return Pointer{fields.contains(name) ? fields[name.c_str()].cast<Address>() : 0}; };
+  const auto pointer = [&](const std::string& name) {
+    return Pointer{fields.contains(name) ? fields[name.c_str()].cast<Address>() : 0};
+  };
   const auto count = [&](const char* name) { return fields.contains(name) ? fields[name].cast<Index>() : 0; };
   const auto real = [&](const char* name) { return fields[name].cast<double>(); };
-  const auto codes = [&](const std::string& side) { return Codes{pointer(side + "_head"), pointer(side + "_tail"), pointer(side + "_norm")}; };
+  const auto codes = [&](const std::string& side) {
+    return Codes{pointer(side + "_head"), pointer(side + "_tail"), pointer(side + "_norm")};
+  };
   bool not_finite = false;
-  const Scan scan{static_cast<Method>(count("method")), x, y, count("sigmas"), pointer("a"), pointer("floor"), pointer("b"),
-                  pointer("c"), pointer("skip"), real("window"), pointer("centre"), real("worst"), real("likely"),
-                  real("relative"), real("budget"), codes("x"), codes("y"), count("tail"), count("block"), count("segments"),
-                  pointer("peak"), pointer("sum"), count("neighbours"), pointer("distance"), pointer("index"),
-                  pointer("pairs"), pointer("tile"), &not_finite};
+  const Scan scan{static_cast<Method>(count("method")),
+                  x,
+                  y,
+                  count("sigmas"),
+                  pointer("a"),
+                  pointer("floor"),
+                  pointer("b"),
+                  pointer("c"),
+                  pointer("skip"),
+                  real("window"),
+                  pointer("centre"),
+                  real("worst"),
+                  real("likely"),
+                  real("relative"),
+                  real("budget"),
+                  codes("x"),
+                  codes("y"),
+                  count("tail"),
+                  count("block"),
+                  count("segments"),
+                  pointer("peak"),
+                  pointer("sum"),
+                  count("neighbours"),
+                  pointer("distance"),
+                  pointer("index"),
+                  pointer("pairs"),
+                  pointer("tile"),
+                  &not_finite};
   py::gil_scoped_release unlocked;
   kernels().scan(scan, threads);
   return !not_finite;
@@ -63,21 +92,31 @@ bool scan(const Matrix& x, const Matrix& y, int threads, const py::kwargs& field
 
 void bind_parzen(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
-  py::class_<Matrix>(module, "Matrix").def(py::init([](Address data, int dtype, Index rows, Index columns, Index row, Index column) {
-    return Matrix{Pointer{data}, static_cast<DType>(dtype), rows, columns, row, column};
-  }));
+  py::class_<Matrix>(module, "Matrix")
+      .def(py::init([](Address data, int dtype, Index rows, Index columns, Index row, Index column) {
+        return Matrix{Pointer{data}, static_cast<DType>(dtype), rows, columns, row, column};
+      }));
   module.def("scan", &scan);
   module.def("invert_cholesky", [](Address matrix, Index n) { invert_cholesky(Pointer{matrix}, n); }, unlocked);
-  module.def("product", [](const Matrix& left, Address centre, const Matrix& right, Address out, Address norms, int threads) {
-    kernels().product(left, Pointer{centre}, right, Pointer{out}, Pointer{norms}, threads);
-  }, unlocked);
-  module.def("grouped_distances", [](const Matrix& x, const Matrix& y, Address out, int threads) {
-    kernels().grouped_distances(x, y, Pointer{out}, threads);
-  }, unlocked);
-  module.def("pull", [](const Matrix& x, const Matrix& y, Index runs, Address i, Address starts, Address j, Address weight,
-                        Address out, int threads) {
-    kernels().pull(x, y, runs, Pointer{i}, Pointer{starts}, Pointer{j}, Pointer{weight}, Pointer{out}, threads);
-  }, unlocked);
+  module.def(
+      "product",
+      [](const Matrix& left, Address centre, const Matrix& right, Address out, Address norms, int threads) {
+        kernels().product(left, Pointer{centre}, right, Pointer{out}, Pointer{norms}, threads);
+      },
+      unlocked);
+  module.def(
+      "grouped_distances",
+      [](const Matrix& x, const Matrix& y, Address out, int threads) {
+        kernels().grouped_distances(x, y, Pointer{out}, threads);
+      },
+      unlocked);
+  module.def(
+      "pull",
+      [](const Matrix& x, const Matrix& y, Index runs, Address i, Address starts, Address j, Address weight,
+         Address out, int threads) {
+        kernels().pull(x, y, runs, Pointer{i}, Pointer{starts}, Pointer{j}, Pointer{weight}, Pointer{out}, threads);
+      },
+      unlocked);
 }
 
 }  // namespace lf

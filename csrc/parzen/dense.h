@@ -23,12 +23,13 @@ LF_INLINE void exp2_negative(Vec<T> (&values)[N]) {
   Vec<T> shifted[N], fraction[N];
   LF_UNROLL for (int k = 0; k < N; ++k) values[k] = max(values[k], splat<L, T>(-120));
   LF_UNROLL for (int k = 0; k < N; ++k) shifted[k] = values[k] + rounder;
-  LF_UNROLL for (int k = 0; k < N; ++k) fraction[k] = values[k] - (shifted[k] - rounder), values[k] = splat<L>(series.terms[degree]);
+  LF_UNROLL for (int k = 0; k < N; ++k) fraction[k] = values[k] - (shifted[k] - rounder),
+                                        values[k] = splat<L>(series.terms[degree]);
   LF_UNROLL for (int n = degree - 1; n >= 0; --n) {
     LF_UNROLL for (int k = 0; k < N; ++k) values[k] = values[k] * fraction[k] + series.terms[n];
   }
-  LF_UNROLL for (int k = 0; k < N; ++k)
-    values[k] = bit_cast<Vec<T>>(bit_cast<Unsigned>(values[k]) + (bit_cast<Unsigned>(shifted[k]) << mantissa));
+  LF_UNROLL for (int k = 0; k < N; ++k) values[k] =
+      bit_cast<Vec<T>>(bit_cast<Unsigned>(values[k]) + (bit_cast<Unsigned>(shifted[k]) << mantissa));
 }
 
 template <class T>
@@ -103,8 +104,10 @@ class DenseScan {
     Vec<T> nearest = centre_ ? least(from_product) : least(stored);
     bool removed = false;
     for (Index lane = 0; scan_.skip && lane < lanes; ++lane)
-      if (const Index r = scan_.skip[ledger_.first + q + lane] - first_; r >= 0 && r < rows_) tile[r * P + lane] = kFar, removed = true;
-    for (Index s = 0; (centre_ || scan_.neighbours) && s < scan_.sigmas; ++s) removed |= take_doubtful(s, q, lanes, tile, nearest);
+      if (const Index r = scan_.skip[ledger_.first + q + lane] - first_; r >= 0 && r < rows_)
+        tile[r * P + lane] = kFar, removed = true;
+    for (Index s = 0; (centre_ || scan_.neighbours) && s < scan_.sigmas; ++s)
+      removed |= take_doubtful(s, q, lanes, tile, nearest);
     if (removed) nearest = least(stored);
     if (scan_.tile) {
       T* out = static_cast<T*>(scan_.tile) + first_ * scan_.x.rows + ledger_.first + q;
@@ -116,7 +119,8 @@ class DenseScan {
 
   // Moves to the ledger the pairs that may matter and whose rounding may be too large. A NaN is both.
   bool take_doubtful(Index s, Index q, Index lanes, T* tile, Vec<T> nearest) {
-    const Vec<T> unit = per_query(q, [&](Index i) { return 1 / ledger_.a(s, i); }), query_norms = load<L>(query_norms_ + q);
+    const Vec<T> unit = per_query(q, [&](Index i) { return 1 / ledger_.a(s, i); }),
+                 query_norms = load<L>(query_norms_ + q);
     const Vec<T> reach = per_query(q, [&](Index i) { return -ledger_.cutoff(s, i) / ledger_.a(s, i) * (1 + 1e-6); });
     const Vec<T> allowed = scan_.neighbours ? splat<L>(-kFar) : static_cast<T>(scan_.budget) * unit;
     const T worst = scan_.worst, likely = scan_.likely, relative = scan_.relative;
@@ -129,7 +133,8 @@ class DenseScan {
     for (Index r = 0; r < rows_; ++r) {
       const Vec<T> distance = load<L>(tile + r * P), norms = centre_ ? query_norms + norms_[r] : distance;
       const Vec<T> lower = distance - worst * norms - kUnderflow;
-      const auto settled = (b_[r] * (likely * norms - relative * distance) <= allowed) | (b_[r] * lower - c_[r] * unit > reach);
+      const auto settled =
+          (b_[r] * (likely * norms - relative * distance) <= allowed) | (b_[r] * lower - c_[r] * unit > reach);
       for (unsigned bits = ~bits_of(settled) & ((1u << lanes) - 1); bits; bits &= bits - 1) {
         const int lane = __builtin_ctz(bits);
         ledger_.consider(q + lane, first_ + r, lower[lane], distance[lane]);

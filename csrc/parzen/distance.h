@@ -55,7 +55,8 @@ double squared_distance(const Matrix& x, Index i, const Matrix& y, Index j) {
     alignas(64) T spare[2][kStretch<T>];
     const Index n = min(kStretch<T>, x.columns - start);
     const T *from = stretch_of(x, i, start, n, spare[0]), *to = stretch_of(y, j, start, n, spare[1]);
-    total += sum_squares<T>(n, [&](auto lanes, Index k) LF_LAMBDA { return load<lanes>(from + k) - load<lanes>(to + k); });
+    total +=
+        sum_squares<T>(n, [&](auto lanes, Index k) LF_LAMBDA { return load<lanes>(from + k) - load<lanes>(to + k); });
   }
   if constexpr (sizeof(T) == 4)
     if (!(total > 1e-25 && total < 1e37)) return squared_distance<double>(x, i, y, j);  // Squares left float32's range.

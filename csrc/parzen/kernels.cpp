@@ -59,7 +59,8 @@ void product_as(const Matrix& left, const T* centre, const Matrix& right, T* out
 }
 
 void product(const Matrix& left, const void* centre, const Matrix& right, void* out, double* norms, int threads) {
-  if (right.dtype == DType::f64) return product_as(left, static_cast<const double*>(centre), right, static_cast<double*>(out), norms, threads);
+  if (right.dtype == DType::f64)
+    return product_as(left, static_cast<const double*>(centre), right, static_cast<double*>(out), norms, threads);
   product_as(left, static_cast<const float*>(centre), right, static_cast<float*>(out), norms, threads);
 }
 

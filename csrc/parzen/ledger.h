@@ -145,7 +145,9 @@ class Ledger {
     const Index k = scan_.neighbours, start = (segment_ * scan_.x.rows + first + q) * k;
     double* distances = scan_.distance + start;
     Index* indices = scan_.index + start;
-    const auto worse = [&](Index at, double d, Index i) { return distances[at] > d || (distances[at] == d && indices[at] > i); };
+    const auto worse = [&](Index at, double d, Index i) {
+      return distances[at] > d || (distances[at] == d && indices[at] > i);
+    };
     if (!worse(0, distance, j)) return;
     Index at = 0;
     for (Index child; (child = 2 * at + 1) < k; at = child) {

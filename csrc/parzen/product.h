@@ -40,14 +40,18 @@ LF_INLINE void accumulate(Vec<T> (&sum)[kStack][2], const T* left, Index pitch, 
 }
 
 template <class T>
-T* reserve(Memory& memory, Index count) { return reinterpret_cast<T*>(memory.reserve(count * sizeof(T))); }
+T* reserve(Memory& memory, Index count) {
+  return reinterpret_cast<T*>(memory.reserve(count * sizeof(T)));
+}
 
 // Rows of a matrix, less a centre, as [slice][panel][k][lane], which is the order in which they are read.
 template <class T>
 class Packed {
  public:
   Packed(Index rows, Index depth)
-      : panels((rows + kPanel<T> - 1) / kPanel<T>), depth(depth), data_(reserve<T>(memory_, panels * kPanel<T> * depth)) {}
+      : panels((rows + kPanel<T> - 1) / kPanel<T>),
+        depth(depth),
+        data_(reserve<T>(memory_, panels * kPanel<T> * depth)) {}
 
   // Fills a panel from `rows` rows that begin at `first`, and zeros.
   void fill(Index panel, const Matrix& matrix, Index first, Index rows, const T* centre) {
@@ -56,13 +60,16 @@ class Packed {
       T* to = at(start, panel);
       for (Index k = start; k < min(start + kSlice, depth); ++k, to += kPanel<T>) {
         const T offset = centre ? centre[k] : 0;
-        for (Index lane = 0; lane < rows; ++lane) to[lane] = from[lane * matrix.row_stride + k * matrix.column_stride] - offset;
+        for (Index lane = 0; lane < rows; ++lane)
+          to[lane] = from[lane * matrix.row_stride + k * matrix.column_stride] - offset;
         for (Index lane = rows; lane < kPanel<T>; ++lane) to[lane] = 0;
       }
     }
   }
 
-  T* at(Index start, Index panel) const { return data_ + (start * panels + panel * min(kSlice, depth - start)) * kPanel<T>; }
+  T* at(Index start, Index panel) const {
+    return data_ + (start * panels + panel * min(kSlice, depth - start)) * kPanel<T>;
+  }
 
   const Index panels, depth;
 
@@ -91,7 +98,8 @@ class Multiplier {
       // Slices of rows are too short for the hardware to see coming, so each multiplication asks for a few.
       const bool last = next == right_.depth;
       const Index ahead_first = last ? first + rows : first, ahead_start = last ? 0 : next;
-      const Index ahead_rows = min(rows, left.rows - ahead_first), ahead_depth = min(kSlice, right_.depth - ahead_start);
+      const Index ahead_rows = min(rows, left.rows - ahead_first),
+                  ahead_depth = min(kSlice, right_.depth - ahead_start);
       Index asked = 0, owed = 0;
       for (Index panel = 0; panel < right_.panels; ++panel) {
         T* tile = tiles_ + panel * tile_stride_;
@@ -128,7 +136,7 @@ class Multiplier {
     Vec<T> sum[kStack][2] = {};
     accumulate<Differences>(sum, left, kPitch, panel, depth);
     LF_UNROLL for (int v = 0; v < 2 * kStack; ++v)
-      store<L>(tile + v * L, add ? load<L>(tile + v * L) + sum[v / 2][v % 2] : sum[v / 2][v % 2]);
+        store<L>(tile + v * L, add ? load<L>(tile + v * L) + sum[v / 2][v % 2] : sum[v / 2][v % 2]);
   }
 
   const Packed<T>& right_;

@@ -68,7 +68,10 @@ struct ParzenKernels {
                const double* weight, double* out, int threads);
 };
 
-#define LF_DECLARE_PARZEN(isa) namespace isa { extern const ParzenKernels kParzen; }
+#define LF_DECLARE_PARZEN(isa)        \
+  namespace isa {                     \
+  extern const ParzenKernels kParzen; \
+  }
 LF_EACH_ISA(LF_DECLARE_PARZEN)
 
 }  // namespace lf

@@ -76,7 +76,8 @@ class Screen {
       for (Index top = 0; top < rows; top += kStack) {
         for (Index line = 0; line < lines && tail < tails_end; ++line, tail += 64) __builtin_prefetch(tail, 0, 2);
         Vec<float> sum[kStack][2];
-        LF_UNROLL for (int v = 0; v < 2 * kStack; ++v) sum[v / 2][v % 2] = norms[top + v / 2] + load<L>(norms_ + q + v % 2 * L);
+        LF_UNROLL for (int v = 0; v < 2 * kStack; ++v) sum[v / 2][v % 2] =
+            norms[top + v / 2] + load<L>(norms_ + q + v % 2 * L);
         accumulate<false>(sum, heads + top * kHead, kHead, heads_.at(0, q / P), kHead);
         LF_UNROLL for (int r = 0; r < kStack; ++r) {
           unsigned closed = 0;
@@ -107,7 +108,8 @@ class Screen {
       const float *ours = x.tail + i * tail, *theirs = y.tail + j * tail;
       Vec<float> sum[2] = {};
       for (Index k = 0; k < tail; k += kHead) {
-        LF_UNROLL for (int v = 0; v < kHead / L; ++v) sum[v % 2] += load<L>(ours + k + v * L) * load<L>(theirs + k + v * L);
+        LF_UNROLL for (int v = 0; v < kHead / L; ++v) sum[v % 2] +=
+            load<L>(ours + k + v * L) * load<L>(theirs + k + v * L);
       }
       // The tail replaces the head's last entry, the norm of what the head left out.
       const float left_out = x.head[i * kHead + kHead - 1] * y.head[j * kHead + kHead - 1];

@@ -56,11 +56,20 @@ void mix_rows(const Axis& axis, Index top, Index bottom, Rows<T> in, Index in_to
                                       out.from_row(r - top), planes, width, a, b);
       };
       switch (length) {
-        case 2: run(Constant<2>{}); break;
-        case 3: run(Constant<3>{}); break;
-        case 4: run(Constant<4>{}); break;
-        case 5: run(Constant<5>{}); break;
-        default: run(Constant<0>{});
+        case 2:
+          run(Constant<2>{});
+          break;
+        case 3:
+          run(Constant<3>{});
+          break;
+        case 4:
+          run(Constant<4>{});
+          break;
+        case 5:
+          run(Constant<5>{});
+          break;
+        default:
+          run(Constant<0>{});
       }
     }
   });
@@ -71,7 +80,9 @@ void mix_rows(const Axis& axis, Index top, Index bottom, Rows<T> in, Index in_to
 template <class T, int L>
 struct Blocked {
   static constexpr int kBlock = 16 / sizeof(T), kHalf = kBlock / 2;
-  static constexpr int output_in(int lane) { return lane % kBlock / kHalf * L / 2 + lane / kBlock * kHalf + lane % kHalf; }
+  static constexpr int output_in(int lane) {
+    return lane % kBlock / kHalf * L / 2 + lane / kBlock * kHalf + lane % kHalf;
+  }
   template <int Odd>
   struct Pick {
     static constexpr int source(int lane) { return 2 * output_in(lane) + Odd; }
@@ -110,7 +121,7 @@ LF_INLINE void halve_columns(const Axis& axis, const T* in, Index in_pitch, T* o
     for (; k + 1 < taps; k += 2) add_taps(k, Constant<2>{});
     if (k < taps) add_taps(k, Constant<1>{});
     LF_UNROLL for (int r = 0; r < R; ++r)
-      store<L>(out + r * out_pitch + i, shuffle<typename Order::Unscramble>(sum[r], sum[r]));
+        store<L>(out + r * out_pitch + i, shuffle<typename Order::Unscramble>(sum[r], sum[r]));
   });
 }
 
@@ -126,11 +137,12 @@ LF_INLINE void double_columns(const Axis& axis, const T* in, Index in_pitch, T* 
   for (Index j = 0; 2 * j < local.outputs; j += L) {
     Vec<T, L> sum[2][R] = {};
     const T* lanes = static_cast<const T*>(local.lanes) + j;
-    LF_UNROLL for (int phase = 0; phase < 2; ++phase)
-      for (int k = 0; k < local.taps[phase]; ++k, lanes += local.lane_pitch) {
-        const auto weight = load<L>(lanes);
-        LF_UNROLL for (int r = 0; r < R; ++r) sum[phase][r] += weight * load<L>(in + r * in_pitch + j + local.offset[phase] + k);
-      }
+    LF_UNROLL for (int phase = 0; phase < 2; ++phase) for (int k = 0; k < local.taps[phase];
+                                                           ++k, lanes += local.lane_pitch) {
+      const auto weight = load<L>(lanes);
+      LF_UNROLL for (int r = 0; r < R; ++r) sum[phase][r] +=
+          weight * load<L>(in + r * in_pitch + j + local.offset[phase] + k);
+    }
     LF_UNROLL for (int r = 0; r < R; ++r) {
       store<L>(out + r * out_pitch + 2 * j, shuffle<Zip<L, 0>>(sum[0][r], sum[1][r]));
       store<L>(out + r * out_pitch + 2 * j + L, shuffle<Zip<L, L / 2>>(sum[0][r], sum[1][r]));
@@ -173,17 +185,15 @@ void mix_columns(const Axis& axis, Index channels, const T* in, Index in_pitch, 
     constexpr int L = lanes;
     if constexpr (L > 1) {
       if (stencil == Stencil::halve)
-        return in_groups(Constant<4>{}, [&](auto size, const T* from, T* to) LF_LAMBDA {
-          halve_columns<size, L>(axis, from, in_pitch, to, out_pitch);
-        });
+        return in_groups(Constant<4>{}, [&](auto size, const T* from, T* to)
+                                            LF_LAMBDA { halve_columns<size, L>(axis, from, in_pitch, to, out_pitch); });
       if (stencil == Stencil::twice)
         return in_groups(Constant<4>{}, [&](auto size, const T* from, T* to) LF_LAMBDA {
           double_columns<size, L>(axis, from, in_pitch, to, out_pitch);
         });
     }
-    in_groups(Constant<4>{}, [&](auto size, const T* from, T* to) LF_LAMBDA {
-      table_columns<size, L>(axis, channels, from, in_pitch, to, out_pitch);
-    });
+    in_groups(Constant<4>{}, [&](auto size, const T* from, T* to)
+                                 LF_LAMBDA { table_columns<size, L>(axis, channels, from, in_pitch, to, out_pitch); });
   });
 }
 

@@ -22,7 +22,8 @@ constexpr double (*kBlockRunners[])(const Block&) = {LF_EACH_ISA(LF_BLOCK_RUNNER
 
 }  // namespace
 
-Table::Table(Index inputs, std::vector<std::int32_t> first, std::vector<std::int32_t> length, std::vector<double> weights)
+Table::Table(Index inputs, std::vector<std::int32_t> first, std::vector<std::int32_t> length,
+             std::vector<double> weights)
     : first_(std::move(first)), length_(std::move(length)), weights_(std::move(weights)) {
   Axis axis{};
   axis.inputs = inputs;
@@ -31,7 +32,8 @@ Table::Table(Index inputs, std::vector<std::int32_t> first, std::vector<std::int
   axis.first = first_.data();
   axis.length = length_.data();
   bool identity = inputs == axis.outputs;
-  for (Index i = 0; identity && i < inputs; ++i) identity = first_[i] == i && length_[i] == 1 && weights_[i * axis.width] == 1;
+  for (Index i = 0; identity && i < inputs; ++i)
+    identity = first_[i] == i && length_[i] == 1 && weights_[i * axis.width] == 1;
   if (identity) {
     axis.stencil = Stencil::identity;
   } else if (fit_stencil(axis, axis.outputs > inputs ? 2 : 1)) {
@@ -66,7 +68,8 @@ bool Table::fit_stencil(Axis& axis, int phases) {
   for (Index i = 0; i < axis.outputs; ++i) {
     const int phase = i % phases;
     const Index first_tap = phase * axis.taps[0] + first_[i] - origin(i) - axis.offset[phase];
-    for (int k = 0; k < length_[i]; ++k) lanes_[(first_tap + k) * axis.lane_pitch + i / phases] = weights_[i * axis.width + k];
+    for (int k = 0; k < length_[i]; ++k)
+      lanes_[(first_tap + k) * axis.lane_pitch + i / phases] = weights_[i * axis.width + k];
   }
   return true;
 }
@@ -84,7 +87,8 @@ Plan::Plan(Layout layout, std::vector<Step> steps) : layout_(std::move(layout)),
 
   for (std::size_t s = 0; s < layout_.slots.size(); ++s) {
     scratch_offsets_.push_back(scratch_bytes_);
-    if (static_cast<int>(s) >= external) scratch_bytes_ += whole_lines(group_planes_ * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
+    if (static_cast<int>(s) >= external)
+      scratch_bytes_ += whole_lines(group_planes_ * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
   }
   first_block_.push_back(0);
   for (const Step& step : steps_) {
@@ -121,24 +125,27 @@ void Plan::run_block(const Call& call, Index group, std::size_t s, Index b, char
   const auto planes = [&](int index) -> Planes {
     if (index < 0) return {};
     const Slot& slot = layout_.slots[index];
-    char* data = index >= layout_.external ? scratch + scratch_offsets_[index]
-                                    : reinterpret_cast<char*>(call.addresses[index]) +
-                                          (outer * slot.outer_stride + inner * slot.inner_stride) * size_of(slot.dtype);
+    char* data = index >= layout_.external
+                     ? scratch + scratch_offsets_[index]
+                     : reinterpret_cast<char*>(call.addresses[index]) +
+                           (outer * slot.outer_stride + inner * slot.inner_stride) * size_of(slot.dtype);
     return {data, slot.dtype, slot.inner_stride, slot.row_stride};
   };
   const Step& step = steps_[s];
   const Axis& rows = step.rows->axis(layout_.wide);
   const double gain = s + 1 == steps_.size() ? call.gain : 1;
-  const double score = call.run_block(
-      {&rows, &step.columns->axis(layout_.wide), planes(step.source), planes(step.base), planes(step.mask), planes(step.target),
-       step.a * gain, step.b * gain, step.score, layout_.round, layout_.wide, std::min(group_planes_, layout_.inner - inner), layout_.channels,
-       b * block_rows_[s], std::min((b + 1) * block_rows_[s], rows.outputs), buffers, buffer_bytes_});
+  const double score =
+      call.run_block({&rows, &step.columns->axis(layout_.wide), planes(step.source), planes(step.base),
+                      planes(step.mask), planes(step.target), step.a * gain, step.b * gain, step.score, layout_.round,
+                      layout_.wide, std::min(group_planes_, layout_.inner - inner), layout_.channels,
+                      b * block_rows_[s], std::min((b + 1) * block_rows_[s], rows.outputs), buffers, buffer_bytes_});
   if (step.score) call.scores[group * first_block_.back() + first_block_[s] + b] = step.weight * score;
 }
 
 double Plan::run(const std::vector<std::uintptr_t>& addresses, double gain, int threads) const {
   for (int s = layout_.inputs; s < layout_.external; ++s)
-    prefer_huge_pages(reinterpret_cast<void*>(addresses[s]), layout_.outer * layout_.inner * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
+    prefer_huge_pages(reinterpret_cast<void*>(addresses[s]),
+                      layout_.outer * layout_.inner * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
   if (elements_ < kThreadElements) threads = 1;
   const Index groups = layout_.outer * inner_groups_;
   // Blocks do not depend on the threads, and their scores are added in order.
@@ -159,11 +166,13 @@ double Plan::run(const std::vector<std::uintptr_t>& addresses, double gain, int 
 
   parallel_for(groups - shared, threads, [&](Index group, int worker) {
     for (std::size_t s = 0; s < steps_.size(); ++s)
-      for (Index b = 0; b < blocks(s); ++b) run_block(call, group, s, b, scratch + worker * scratch_bytes_, buffers + worker * all_buffers);
+      for (Index b = 0; b < blocks(s); ++b)
+        run_block(call, group, s, b, scratch + worker * scratch_bytes_, buffers + worker * all_buffers);
   });
   for (Index group = groups - shared; group < groups; ++group)
     for (std::size_t s = 0; s < steps_.size(); ++s)
-      parallel_for(blocks(s), threads, [&](Index b, int worker) { run_block(call, group, s, b, scratch, buffers + worker * all_buffers); });
+      parallel_for(blocks(s), threads,
+                   [&](Index b, int worker) { run_block(call, group, s, b, scratch, buffers + worker * all_buffers); });
   return std::accumulate(scores.begin(), scores.end(), 0.0);
 }
 

@@ -31,13 +31,16 @@ class BlockRunner {
     if (block_.rows->stencil == Stencil::identity && block_.columns->stencil == Stencil::identity) {
       product = fetch(block_.source, block_.top, height_, width_, kSource);
     } else if (streams<T>(*block_.columns, block_.channels)) {
-      const auto stream = adds ? stream_rows<false, true, T> : grows ? stream_rows<false, false, T> : stream_rows<true, false, T>;
+      const auto stream = adds    ? stream_rows<false, true, T>
+                          : grows ? stream_rows<false, false, T>
+                                  : stream_rows<true, false, T>;
       stream(block_, source(), in_top_, adds ? base() : Rows<T>{}, out);
     } else if (grows) {
       // The columns cost more than the rows, so they run on whichever side has fewer rows.
       const Rows<T> widened = columns_first();
       const auto finish = adds ? mix_rows<true, T> : mix_rows<false, T>;
-      finish(*block_.rows, block_.top, block_.bottom, widened, in_top_, adds ? base() : Rows<T>{}, out, block_.planes, width_, a_, b_);
+      finish(*block_.rows, block_.top, block_.bottom, widened, in_top_, adds ? base() : Rows<T>{}, out, block_.planes,
+             width_, a_, b_);
     } else {
       product = rows_first(out);
     }
@@ -120,9 +123,11 @@ class BlockRunner {
 
   Rows<T> rows_first(Rows<T> out) const {
     const Rows<T> in = source(), between = padded(height_);
-    mix_rows<false>(*block_.rows, block_.top, block_.bottom, in, in_top_, {}, between, block_.planes, in_width_, a_, b_);
+    mix_rows<false>(*block_.rows, block_.top, block_.bottom, in, in_top_, {}, between, block_.planes, in_width_, a_,
+                    b_);
     if (block_.channels > 1) out = with_overrun(height_);
-    mix_columns(*block_.columns, block_.channels, between.data, between.row, out.data, out.row, block_.planes * height_);
+    mix_columns(*block_.columns, block_.channels, between.data, between.row, out.data, out.row,
+                block_.planes * height_);
     return out;
   }
 
@@ -173,7 +178,8 @@ class BlockRunner {
   double score(T* values) const {
     const Index n = count(), offset = block_.top * width_;
     if (block_.mask.data) {
-      const Rows<T> mask = fetch(block_.mask, block_.top, height_, width_, kPadded), all = dense(values, height_, width_);
+      const Rows<T> mask = fetch(block_.mask, block_.top, height_, width_, kPadded),
+                    all = dense(values, height_, width_);
       for_runs(mask, all, height_, width_, [&](Index p, Index r, Index length) LF_LAMBDA {
         const T* __restrict weight = mask.at(p, r);
         T* __restrict value = all.at(p, r);
@@ -216,6 +222,8 @@ class BlockRunner {
 
 }  // namespace
 
-double run_block(const Block& block) { return block.wide ? BlockRunner<double>(block).run() : BlockRunner<float>(block).run(); }
+double run_block(const Block& block) {
+  return block.wide ? BlockRunner<double>(block).run() : BlockRunner<float>(block).run();
+}
 
 }  // namespace lf::LF_ISA

@@ -50,7 +50,10 @@ struct Block {
 
 constexpr int kBuffers = 4;
 
-#define LF_DECLARE_STEP(isa) namespace isa { double run_block(const Block& block); }
+#define LF_DECLARE_STEP(isa)            \
+  namespace isa {                       \
+  double run_block(const Block& block); \
+  }
 LF_EACH_ISA(LF_DECLARE_STEP)
 
 }  // namespace lf

@@ -15,8 +15,8 @@ bool streams(const Axis& columns, Index channels) {
   };
   if (columns.stencil == Stencil::halve)
     return columns.inputs >= 4 * kLanes<T> && columns.outputs == (columns.inputs + 1) / 2 && within(0, -2, 2);
-  return columns.stencil == Stencil::twice && columns.inputs >= 8 * kLanes<T> && columns.inputs == (columns.outputs + 1) / 2 &&
-         within(0, -1, 1) && within(1, 0, 1);
+  return columns.stencil == Stencil::twice && columns.inputs >= 8 * kLanes<T> &&
+         columns.inputs == (columns.outputs + 1) / 2 && within(0, -1, 1) && within(1, 0, 1);
 }
 
 // Shuffles, spelled as the cheap ones: whole 16-byte blocks, or within such blocks.
@@ -61,7 +61,9 @@ struct Lanes {
   };
   template <int Channel>
   struct Scatter {
-    static constexpr int source(int i) { return (i % 3 == Channel ? i : (L + i) % 3 == Channel ? L + i : 2 * L + i) / 3; }
+    static constexpr int source(int i) {
+      return (i % 3 == Channel ? i : (L + i) % 3 == Channel ? L + i : 2 * L + i) / 3;
+    }
   };
   template <int Channel>
   static LF_INLINE V channel(const V* v) {
@@ -69,7 +71,9 @@ struct Lanes {
     return shuffle<Order<Channel>>(mixed, mixed);
   }
   template <int Vector>
-  static LF_INLINE V interleaved(V red, V green, V blue) { return shuffle<Take<Vector, 2>>(shuffle<Take<Vector, 1>>(red, green), blue); }
+  static LF_INLINE V interleaved(V red, V green, V blue) {
+    return shuffle<Take<Vector, 2>>(shuffle<Take<Vector, 1>>(red, green), blue);
+  }
 
   template <int C>
   static LF_INLINE void split(V* v) {
@@ -81,8 +85,10 @@ struct Lanes {
   template <int C>
   static LF_INLINE void join(V* v) {
     if constexpr (C == 3) {
-      const V red = shuffle<Scatter<0>>(v[0], v[0]), green = shuffle<Scatter<1>>(v[1], v[1]), blue = shuffle<Scatter<2>>(v[2], v[2]);
-      v[0] = interleaved<0>(red, green, blue), v[1] = interleaved<1>(red, green, blue), v[2] = interleaved<2>(red, green, blue);
+      const V red = shuffle<Scatter<0>>(v[0], v[0]), green = shuffle<Scatter<1>>(v[1], v[1]),
+              blue = shuffle<Scatter<2>>(v[2], v[2]);
+      v[0] = interleaved<0>(red, green, blue), v[1] = interleaved<1>(red, green, blue),
+      v[2] = interleaved<2>(red, green, blue);
     }
   }
 };
@@ -98,8 +104,9 @@ class Stream {
       for (Index r = block.top; r < block.bottom; ++r) {
         const int length = rows.length[r];
         const auto sweep = [&](auto known) LF_LAMBDA {
-          stream.template sweep<known>(static_cast<const T*>(rows.weights) + r * rows.width, length, in.at(p, rows.first[r] - in_top),
-                                       Add ? base.at(p, r - block.top) : nullptr, out.at(p, r - block.top));
+          stream.template sweep<known>(static_cast<const T*>(rows.weights) + r * rows.width, length,
+                                       in.at(p, rows.first[r] - in_top), Add ? base.at(p, r - block.top) : nullptr,
+                                       out.at(p, r - block.top));
         };
         constexpr int kUsual = Halve ? 5 : 3;
         length == kUsual ? sweep(Constant<kUsual>{}) : length == 2 ? sweep(Constant<2>{}) : sweep(Constant<0>{});
@@ -123,7 +130,8 @@ class Stream {
     LF_UNROLL for (int t = 0; t < 5; ++t) {
       const int phase = !Halve && t >= 3, k = (Halve ? t - 2 : phase ? t - 3 : t - 1) - columns.offset[phase];
       const Index row = phase * columns.taps[0] + k;
-      taps_[t] = k >= 0 && k < columns.taps[phase] ? static_cast<const T*>(columns.lanes) + row * columns.lane_pitch : nullptr;
+      taps_[t] =
+          k >= 0 && k < columns.taps[phase] ? static_cast<const T*>(columns.lanes) + row * columns.lane_pitch : nullptr;
     }
   }
 
@@ -142,7 +150,8 @@ class Stream {
       if (Full || taps_[t]) sum += load<L>(taps_[t] + chunk * L) * value;
     };
     LF_UNROLL for (int c = 0; c < C; ++c) {
-      const V left = Shuffles::template from<L - 1>(before[c], now[c]), right = Shuffles::template from<1>(now[c], after[c]);
+      const V left = Shuffles::template from<L - 1>(before[c], now[c]),
+              right = Shuffles::template from<1>(now[c], after[c]);
       V sum{}, other{};
       if constexpr (Halve) {
         tap(sum, 2, now[c]), tap(other, 3, now[C + c]), tap(sum, 0, left);
@@ -170,9 +179,8 @@ class Stream {
     V held[Length + 1], raw[kIn], before[kIn] = {}, now[kIn], after[kIn];
     LF_UNROLL for (int k = 0; k < Length; ++k) held[k] = splat<L>(weights[k]);
     const auto mixed = [&](Index x) LF_LAMBDA { return mix<Length, L>(held, weights, length, from + x, in_pitch_); };
-    const auto read = [&](Index chunk) LF_LAMBDA {
-      LF_UNROLL for (int v = 0; v < kIn; ++v) raw[v] = mixed((chunk * kIn + v) * L);
-    };
+    const auto read = [&](Index chunk)
+                          LF_LAMBDA { LF_UNROLL for (int v = 0; v < kIn; ++v) raw[v] = mixed((chunk * kIn + v) * L); };
     Index chunk = 0;
     const auto emit = [&](Index part) LF_LAMBDA {
       V result[kOut];
@@ -184,7 +192,7 @@ class Stream {
         return store_part(values, part, Add ? added + x : nullptr, to + x, a_, b_);
       }
       LF_UNROLL for (int v = 0; v < kOut; ++v)
-        store<L>(to + x + v * L, Add ? a_ * load<L>(added + x + v * L) + b_ * result[v] : result[v]);
+          store<L>(to + x + v * L, Add ? a_ * load<L>(added + x + v * L) + b_ * result[v] : result[v]);
       LF_UNROLL for (int v = 0; v < kIn; ++v) before[v] = now[v], now[v] = after[v];
     };
 
@@ -212,8 +220,9 @@ class Stream {
 template <bool Halve, bool Add, class T>
 void stream_rows(const Block& block, Rows<T> in, Index in_top, Rows<T> base, Rows<T> out) {
   const bool full = block.columns->taps[0] + block.columns->taps[1] == 5;
-  const auto run = block.channels == 1 ? (full ? Stream<Halve, true, 1, Add, T>::run : Stream<Halve, false, 1, Add, T>::run)
-                                       : (full ? Stream<Halve, true, 3, Add, T>::run : Stream<Halve, false, 3, Add, T>::run);
+  const auto run = block.channels == 1
+                       ? (full ? Stream<Halve, true, 1, Add, T>::run : Stream<Halve, false, 1, Add, T>::run)
+                       : (full ? Stream<Halve, true, 3, Add, T>::run : Stream<Halve, false, 3, Add, T>::run);
   run(block, in, in_top, base, out);
 }
 

@@ -65,7 +65,7 @@ def parzen(
             _rows(samples, part, device, as_bytes) for part in terminal.track(list(samples.parts()), "Reading")
         )
 
-    chosen_on = "given"
+    chosen_on, held_rows = "given", np.arange(0)
     if sigma is None:
         if "validation" in sets:
             tuning, chosen_on = sets["validation"].spread(MOST_TUNED_ON), "the validation images"
@@ -85,9 +85,8 @@ def parzen(
         out.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(out) as partial:
             np.save(partial, values.numpy())
-    if chosen_on.endswith("mean"):
-        values = torch.from_numpy(np.delete(values.numpy(), held_rows))
 
+    values = torch.from_numpy(np.delete(values.numpy(), held_rows))
     summary = Likelihood(values, (sigma,)).summary()
     summary |= {"sigma": sigma, "sigma_chosen_on": chosen_on, "samples": len(samples), "pixel_scale": "[0, 1]"}
     if as_json:

@@ -31,6 +31,7 @@ class Hints:
 
     layout: str | None = None
     pixel_range: tuple[float, float] | None = None
+    range_option: str = "--pixel-range"  # for messages
 
     def __post_init__(self) -> None:
         if self.layout is not None and self.layout not in LAYOUTS:
@@ -51,18 +52,18 @@ def channels_last(array: np.ndarray, layout: str | None, name: str) -> np.ndarra
         array, layout = array[..., None], "NHWC"
     if array.ndim != 4 or 0 in array.shape:
         raise ValueError(f"{name} has shape {list(array.shape)}, not [N, H, W, C], [N, C, H, W] or [N, H, W] images")
-    fitting = [key for key, axes in LAYOUTS.items() if array.shape[axes[3]] in _CHANNELS and layout in (None, key)]
+    fitting = [key for key, axes in LAYOUTS.items() if array.shape[axes[3]] in _CHANNELS]
+    fitting = [layout] if layout is not None and layout in fitting else fitting
     if not fitting:
-        raise ValueError(f"{name} has shape {list(array.shape)}, with no axis of 1, 3 or 4 channels where expected")
+        raise ValueError(f"{name} has shape {list(array.shape)}, with no axis of 1, 3 or 4 channels")
     if len(fitting) > 1:
         raise ValueError(f"{name} has shape {list(array.shape)}, which is NHWC or NCHW; say which with --layout")
     return array.transpose(LAYOUTS[fitting[0]])
 
 
-def value_range(
-    array: np.ndarray, given: tuple[float, float] | None, name: str, whole: bool = True
-) -> tuple[float, float]:
+def value_range(array: np.ndarray, hints: Hints, name: str, whole: bool = True) -> tuple[float, float]:
     """The values of black and of white. With `whole` false, the array is one image of many, and may be dark."""
+    given = hints.pixel_range
     if array.dtype.kind not in "buif":
         raise ValueError(f"{name} holds {array.dtype}, not numbers")
     if array.dtype == np.uint8 and (given or not whole or array[:64].max() > 1):
@@ -76,9 +77,8 @@ def value_range(
         return 0, 1
     if array.dtype.kind in "ui" and 0 <= low <= high <= 255 and (high != 1 or not whole):
         return 0, 255
-    raise ValueError(
-        f"{name} has {array.dtype} values from {low:g} to {high:g}; say which are black and white, as in --pixel-range -1 1"
-    )
+    found = f"{name} has {array.dtype} values from {low:g} to {high:g}"
+    raise ValueError(f"{found}; say which are black and white, as in {hints.range_option} -1 1")
 
 
 def numbered(labels: dict[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -99,7 +99,7 @@ def from_arrays(splits: dict[str, tuple[Any, Any]], hints: Hints, name: str) -> 
         pixels = channels_last(as_numpy(values), hints.layout, name)
         if labels is not None and len(labels) != len(pixels):
             raise ValueError(f"{name} has {len(pixels)} images but {len(labels)} labels")
-        images[split] = Images(pixels, range=value_range(pixels, hints.pixel_range, name))
+        images[split] = Images(pixels, range=value_range(pixels, hints, name))
     labels, classes = numbered({split: labels for split, (_, labels) in splits.items() if labels is not None})
     return Found({split: replace(part, labels=labels.get(split)) for split, part in images.items()}, classes)
 

@@ -1,5 +1,6 @@
 """Folders of pictures, with or without subfolders for splits and for classes."""
 
+import fnmatch
 import os
 import unicodedata
 import warnings
@@ -33,7 +34,7 @@ def listing(root: Path) -> list[Path]:
 
     found, seen = [], set()
     for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
-        if Path(folder).resolve() in seen or ("run.json" in names and "losses.png" in names):
+        if Path(folder).resolve() in seen or ("run.json" in names and any(fnmatch.filter(names, "level-*"))):
             subfolders.clear()
             continue
         seen.add(Path(folder).resolve())

@@ -102,7 +102,7 @@ def _item_picture(image: Any, name: str, hints: arrays.Hints) -> Picture:
     if isinstance(image, Image.Image):
         return Picture(name, image)
     pixels = arrays.channels_last(arrays.as_numpy(image)[None], hints.layout, name)[0]
-    black, white = arrays.value_range(pixels, hints.pixel_range, name, whole=False)
+    black, white = arrays.value_range(pixels, hints, name, whole=False)
     return Picture(
         name, ((pixels.astype(float) - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
     )

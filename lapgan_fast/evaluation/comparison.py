@@ -203,7 +203,7 @@ def evaluate(
     device: torch.device | str | None = None,
     generator: Any = None,
 ) -> Comparison:
-    """Score run folders on `data`, by default the first run's own. Runs that crop differently are centre-cropped alike."""
+    """Score run folders on `data`, by default the first run's own. Runs that crop differently are cropped alike."""
     folders = [folders] if isinstance(folders, (str, os.PathLike)) else list(folders)
     given = {"samples": samples, "test": test, "multiscale_test": test, "draws": draws, "fid": fid_samples}
     if not folders or any(count is not None and count < 1 for count in given.values()):

@@ -21,7 +21,7 @@ def _patches(band: Tensor, source: torch.Generator) -> Tensor:
 
 
 def sliced_wasserstein(samples: Tensor, real: Tensor, seed: int = 0) -> dict[str, float]:
-    """Times 1000, for each level down to 16 pixels, by its size. The last level is the low-pass. Sets are equal in shape."""
+    """Times 1000, by level, for sets of one shape. Levels go down to 16 pixels, and the last is the low-pass."""
     if samples.shape != real.shape or samples.ndim != 4 or min(real.shape[2:]) < SIDE or not len(real):
         raise ValueError(
             f"both sets must be [N, C, H, W] of one shape, at least {SIDE}x{SIDE}: {samples.shape}, {real.shape}"

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from lapgan_fast.parzen.terms import Neighbours, Partial, Terms
 class Preparation:
     """The engine of a prepared `Parzen`. A registered op takes no objects, so it finds this one by number."""
 
-    living: "weakref.WeakValueDictionary[int, Preparation]" = weakref.WeakValueDictionary()
+    living: ClassVar["weakref.WeakValueDictionary[int, Preparation]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.number = id(self)
@@ -186,7 +186,8 @@ def _nearest_shapes(x: Tensor, y: Tensor, k: int, *others: Any) -> list[Tensor]:
 
 dispatch.register(f"parzen_sum({_TENSORS}, {_OPTIONS}) -> Tensor[]", _sum_op, _sum_shapes, _sum_context, _sum_backward)
 dispatch.register(
-    f"parzen_gradients({_TENSORS}, {_OPTIONS}, Tensor peak, Tensor of_total, Tensor? of_pull, bool[] needed) -> Tensor[]",
+    f"parzen_gradients({_TENSORS}, {_OPTIONS}, Tensor peak, Tensor of_total, Tensor? of_pull, "
+    "bool[] needed) -> Tensor[]",
     _gradients_op,
     _gradients_shapes,
 )

@@ -51,8 +51,9 @@ def _orthonormal(kernels: Any, matrix: Tensor) -> Tensor:
 
 def encode(kernels: Any, rows: Tensor, centre: Tensor, basis: Tensor) -> Codes:
     """The codes of rows [n, D]."""
-    if rows.dtype == torch.float64:  # Rounding to float32 must come after centring, or it is not relative to u.
-        centred = [(piece - centre).float() for piece in rows.split(max(1, 2**24 // rows.shape[1]))]
+    # Rounding to float32 must come after centring, or it is not relative to u.
+    if torch.float64 in (rows.dtype, centre.dtype):
+        centred = ((piece.double() - centre).float() for piece in rows.split(max(1, 2**22 // rows.shape[1])))
         codes, norm = map(torch.cat, zip(*(kernels.product(piece, None, basis) for piece in centred)))
     else:
         codes, norm = kernels.product(rows, centre, basis)

@@ -72,7 +72,7 @@ def chunk(method: Method, dimensions: int) -> tuple[int, int]:
     per_turn = torch.get_num_threads() * _widest_block(method, dimensions)
     if method == Method.SCREEN:
         return 8 * per_turn, 2**16
-    return per_turn * max(1, 256 // dimensions), max(2**14, 2**24 // max(dimensions, 128))
+    return per_turn * max(1, 256 // max(dimensions, 32)), max(2**14, 2**24 // max(dimensions, 128))
 
 
 def _scan(job: Job, **results: Any) -> None:

@@ -65,7 +65,7 @@ class Parzen:
         return mean.to(x.dtype if x.is_floating_point() else torch.float32)
 
     def nearest(self, x: Array, k: int = 1) -> tuple[Tensor, Tensor]:
-        """Float64 squared distances and indices, both [M, k], nearest first. Ties go to the lower index. No gradient."""
+        """Float64 squared distances and indices, both [M, k], nearest first, ties to the lower index. No gradient."""
         if not isinstance(k, int) and hasattr(k, "__index__"):
             k = k.__index__()
         if not isinstance(k, int) or not 1 <= k <= self._shards.total:

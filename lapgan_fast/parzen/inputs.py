@@ -106,7 +106,8 @@ def sigma(value: Sigma, queries: int, samples: int, device: torch.device) -> Ten
         return result.view(1, 1)
     if result.shape != (1, 1) and result.shape != (queries, 1) and result.shape != (1, samples):
         raise ValueError(
-            f"sigma must be a scalar, [{queries}, 1] (per query) or [1, {samples}] (per sample), not {list(result.shape)}"
+            f"sigma must be a scalar, [{queries}, 1] (per query) or [1, {samples}] (per sample), "
+            f"not {list(result.shape)}"
         )
     return result
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from lapgan_fast.parzen.bound import Codes
 from lapgan_fast.parzen.terms import Terms
 
-# Direct float32 differences stay within the contract up to this many dimensions.
-DIRECT_DIMENSIONS = 16
+# Up to this many dimensions, direct differences cost no more than a product, and they never cancel.
+DIRECT_DIMENSIONS = 8
 # Up to this many queries, reading each sample once is all the time there is.
 FEW_QUERIES = 6
 # Up to this many differences, float64 costs nothing that a caller would notice.

@@ -44,7 +44,7 @@ class Batches:
         return self._orders[stream][1]
 
     def take(self, stream: int, start: int, count: int) -> Batch:
-        """Items [start, start + count) of an endless stream of shuffled epochs. Crops and flips use torch's generator."""
+        """Items [start, start + count) of a stream of shuffled epochs. Crops and flips use torch's generator."""
         epochs, places = np.divmod(np.arange(start, start + count), self.epoch_size)
         items = np.concatenate(
             [self._order(stream, epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)]

@@ -109,6 +109,7 @@ def test_parzen_gives_one_answer_from_every_kind_of_file(shapes, cli, tmp_path):
     assert chosen == pytest.approx(lf.Parzen(samples / 255).select_sigma(queries / 255), rel=1e-3)
     assert "27 queries, 90 samples, pixels in [0, 1]" in cli("parzen", *files)
     assert "--pixel-range" in cli("parzen", tmp_path / "signed.npy", files[1], fails=True)
+    assert "--query-range" in cli("parzen", files[0], tmp_path / "signed.npy", fails=True)
     assert "sigma must be" in cli("parzen", *files, "--sigma", 0, fails=True)
     assert "other than the inputs" in cli("parzen", *files, "--out", files[0], fails=True)
     np.save(files[1], queries[:, :8])

@@ -73,7 +73,7 @@ def test_sliced_wasserstein_sees_the_level_that_differs():
     same = lf.sliced_wasserstein(other, real)
     assert list(same) == ["32x32", "16x16"] and max(same.values()) < 40
     assert lf.sliced_wasserstein(5 * other + 1, real) == pytest.approx(same, rel=1e-3)
-    band, low = lf.laplacian_pyramid(other, 1)
+    low = lf.pyr_down(other)
     changed = lf.sliced_wasserstein(other + lf.pyr_up(low.mean((2, 3), keepdim=True).sign().expand_as(low)), real)
     assert changed["32x32"] == pytest.approx(same["32x32"], rel=1e-3) and changed["16x16"] > 5 * same["16x16"]
 

@@ -32,7 +32,7 @@ def test_sweeps_and_neighbours(method, slow_backend, kind, dimensions):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
 @given(data=st.data())
-@pytest.mark.parametrize("dimensions", [(1, 16), (17, 600)], ids=["low", "high"])
+@pytest.mark.parametrize("dimensions", [(1, 8), (9, 600)], ids=["low", "high"])
 def test_property_any_options(method, slow_backend, example_wanted, dimensions, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
     queries, samples = (
@@ -71,6 +71,13 @@ def test_the_bound_never_exceeds_the_distance(backend, slow_backend, kind, scale
     assert kind != "smooth" or (from_all / exact)[:, :10].median() > 0.95
 
 
+@pytest.mark.parametrize("wide", [0, 1])
+def test_float32_against_float64_far_from_the_origin(method, slow_backend, wide):
+    rows = [0.02 * values.double() + 1e5 for values in truth.draw("smooth", 9, 70 if slow_backend else 900, 130)]
+    rows[1 - wide] = rows[1 - wide].float()
+    assert torch.equal(lf.nearest(*rows, 3)[1], truth.distances(*rows).argsort(stable=True)[:, :3])
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16])
 def test_narrow_types(method, dtype):
     x, y = (rows.mul(40).add(128).clamp(0, 255).to(dtype) for rows in truth.draw("smooth", 9, 120, 700))
@@ -97,7 +104,7 @@ def test_the_planner_chooses_well(kind, shape, sigma, expected):
 
 
 def test_many_chunks_give_the_same_answer(method, backend, monkeypatch):
-    x, y = truth.draw("smooth", 21, 130, 12)
+    x, y = truth.draw("smooth", 21, 130, 7)
     monkeypatch.setattr(Engine, "_chunk", lambda *_: (16, 50))
     monkeypatch.setattr("lapgan_fast.parzen.engine._KEPT_CODES", 50)
     sigma, log_weights = torch.rand(1, 130) + 0.3, torch.randn(130)
