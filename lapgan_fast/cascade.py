@@ -179,7 +179,7 @@ class Cascade(nn.Module):
         """How many levels lie above the given images."""
         if coarse is None:
             return len(self.levels)
-        shapes = [(self.config.channels, *size) for size in self.config.sizes]
+        shapes: list[tuple[int, ...]] = [(self.config.channels, *size) for size in self.config.sizes]
         if not shapes:
             raise ValueError("this model has one level, so there is nothing to refine")
         if tuple(coarse.shape[1:]) not in shapes:

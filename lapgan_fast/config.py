@@ -92,8 +92,8 @@ class Config(Settings, frozen=True):
         if len(self.levels) != len(self.level_sizes) or len(self.classes) != len(self.class_counts):
             raise ValueError("the levels do not match the sizes, or the class counts the classes")
         for fine, coarse in zip(self.level_sizes, self.sizes):
-            for sides in zip(fine, coarse):
-                filters.check_sizes(filters.describe(self.filter)[0], *sides)
+            for pair in zip(fine, coarse):
+                filters.check_sizes(filters.describe(self.filter)[0], *pair)
         return self
 
 

@@ -49,7 +49,7 @@ class Images:
     def tensor(self, index: np.ndarray | slice = slice(None), device: torch.device | str = "cpu") -> Tensor:
         """float32 [n, C, H, W] in channels-last memory, with black at 0 and white at 1."""
         picked = self.pixels[self.rows(index)]
-        stored = torch.from_numpy(np.require(picked, np.uint8 if picked.dtype == np.uint8 else np.float32, "CW"))
+        stored = torch.from_numpy(np.require(picked, np.uint8 if picked.dtype == np.uint8 else np.float32, ["C", "W"]))
         black, white = self.range
         values = stored.to(device).to(torch.float32, copy=True)
         return (values.sub_(black) if black else values).div_(white - black).permute(0, 3, 1, 2)
@@ -77,7 +77,7 @@ class Images:
         """Tells data sets apart by their count and a thousand of their images."""
         digest, some = hashlib.sha256(str((len(self), self.shape)).encode()), self.spread(1000)
         for part in some.parts():
-            digest.update(some.tensor(part).mul(255).round().byte().contiguous().numpy())
+            digest.update(some.tensor(part).mul(255).round().byte().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
 

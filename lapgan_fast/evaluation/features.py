@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ class FeatureNetwork:
             model = timm.create_model(name, pretrained=True, num_classes=0)
         except Exception as error:  # The hub's errors share no base class.
             raise OSError(f"cannot load the weights {weights}: {str(error).splitlines()[0]}") from error
-        self.model = model.eval().requires_grad_(False).to(self.device, memory_format=torch.channels_last)
+        self.model: Any = model.eval().requires_grad_(False).to(self.device)
+        self.model.to(memory_format=torch.channels_last)
 
     def __call__(self, images: Tensor, cached: bool = False) -> Tensor:
         """[N, F], for images [N, C, H, W] in [0, 1]. Cached features are found by the images' and weights' bytes."""

@@ -85,8 +85,8 @@ def _pair_gradients(peak: Tensor, wanted: Sequence[int], gathered: dict[int, Ten
     """The plain formula of what _Gradient computes, for each pair alone. Keys are positions in _INDEXING."""
 
     def outcome(variables: dict[int, Tensor]) -> Tensor:
-        x, y, a, b, c, of_total, of_pull = map({**gathered, **variables}.get, range(7))
-        assert x is not None and y is not None and a is not None
+        known: dict[int, Any] = dict.fromkeys(range(7)) | gathered | variables
+        x, y, a, b, c, of_total, of_pull = known.values()
         distance = (y - x).square().sum(1)
         shares = (-a * distance - peak if b is None else c - a * (b * distance) - peak).exp()
         return (shares * (of_total if of_pull is None else of_total + (of_pull * (y - x)).sum(1))).sum()

@@ -57,8 +57,9 @@ def grouped_distances(x: Tensor, y: Tensor) -> Tensor:
 def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Tensor) -> Tensor:
     """[R, D] float64: for each run r of pairs, the sum of weight * (y[j] - x[i[r]])."""
     out = _empty(x, (len(i), x.shape[1]), torch.float64)
-    arrays = [values.contiguous() for values in (i, starts, j, weight, out)]
-    _core.pull(_matrix(x), _matrix(y), len(i), *(values.data_ptr() for values in arrays), torch.get_num_threads())
+    i, starts, j, weight = (values.contiguous() for values in (i, starts, j, weight))
+    addresses = (i.data_ptr(), starts.data_ptr(), j.data_ptr(), weight.data_ptr(), out.data_ptr())
+    _core.pull(_matrix(x), _matrix(y), len(i), *addresses, torch.get_num_threads())
     return out
 
 

@@ -90,8 +90,9 @@ class _Scan:
     def __init__(self, job: Job, trusting: bool = True) -> None:
         self.job, self.method, self.trusting = job, job.plan.method, trusting
         self.shape: dict[str, Any] = _SCREEN if self.method == Method.SCREEN else _DENSE
-        self.tile, self.operands = None, (None,) * 4  # type: tuple[Tensor | None, tuple[Any, ...]]
-        if self.method == Method.DENSE:
+        self.tile: Tensor | None = None
+        self.operands: tuple[Tensor | None, ...] = (None,) * 4
+        if job.centre is not None:
             centred = job.x - job.centre
             self.tile, y_norms = product(job.y, job.centre, centred)
             self.operands = (

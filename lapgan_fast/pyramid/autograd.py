@@ -92,7 +92,7 @@ class _Differentiable(torch.autograd.Function):
 
 class _Transformable(_Differentiable):
     @staticmethod
-    def forward(recipe: Recipe, forced: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(recipe: Recipe, forced: str, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         # A missing tangent can arrive as a tensor of zeros that has no memory.
         real = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) if x._is_zerotensor() else x for x in tensors]
         return tuple(_compute(recipe, forced, real))

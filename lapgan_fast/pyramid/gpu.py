@@ -84,13 +84,13 @@ def plane_program(layout: Layout) -> Any:
     """The program for the kernel in csrc/cuda, or None if it does not fit there."""
     steps = []
     for step in layout.program.steps:
-        axes = [
+        rows, columns = [
             (*map(Tensor.data_ptr, _on_device(t, layout)), t.weights.shape[1], len(t.first))
             for t in layout.recipe.tables(step)
         ]
         operands = (step.source, step.base, step.mask, step.target)
         flags = (step.operator == "identity", step.weight is not None)
-        steps.append(_core.PlaneStep(*axes, *operands, step.a, step.b, step.weight or 0, *flags))
+        steps.append(_core.PlaneStep(rows, columns, *operands, step.a, step.b, step.weight or 0, *flags))
     return _core.plane_program(layout.native(), steps)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -79,7 +79,8 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     order = list(reversed(range(len(shape))))
     if channels_last:
         order[:3] = order[2], order[0], order[1]
-    strides, stride = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    stride: Any = 1  # or a symbol
     for dimension in order:
         strides[dimension] = stride
         stride = stride * torch.sym_max(shape[dimension], 1)

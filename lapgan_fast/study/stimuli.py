@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from lapgan_fast import export, runs
@@ -36,7 +35,7 @@ def prepare(folder: Path, run_folders: Sequence[Path], data: Any, hints: Hints) 
     digests = [hashlib.sha256() for _ in cascades]
     for digest, cascade in zip(digests, cascades.values()):
         for tensor in cascade.state_dict().values():
-            digest.update(np.ascontiguousarray(tensor.cpu().numpy()))
+            digest.update(tensor.cpu().numpy().tobytes())
     identity, store = json.dumps([test.fingerprint(), *sorted(digest.hexdigest() for digest in digests)]), Store(folder)
     if store.identity() is None:
         real = test.spread(IMAGES_PER_SOURCE)
