@@ -35,6 +35,11 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def untraced(function: F) -> F:
+    """Under a transform, keep torch.compile out of the function: it can trace neither its rules nor its kernels."""
+    return torch.compiler.disable(function) if transforming() else function
+
+
 def has_memory(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the tensors' memory holds their values, with nothing tracing the call."""
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():

@@ -74,7 +74,13 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, of_total: Tensor, of_pull: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        return None, *_Gradient.apply(ctx.call, ctx.needs_input_grad[1:6], *ctx.saved_tensors, of_total, of_pull), None
+        return (
+            None,
+            *dispatch.untraced(_Gradient.apply)(
+                ctx.call, ctx.needs_input_grad[1:6], *ctx.saved_tensors, of_total, of_pull
+            ),
+            None,
+        )
 
 
 # For x, y, a, b, c and the gradients of the total and the pull: the dimension that a pair indexes, and by i or j.
@@ -131,8 +137,7 @@ def parzen_sum(
     """The differentiable sum over samples y [N, D], for queries x [M, D]."""
     if not dispatch.transforming() and (is_compiling() or not dispatch.has_memory([x, y])):
         return Partial(*torch.ops.lapgan_fast.parzen_sum(x, y, *terms, tol, with_pull, forced, preparation))
-    apply = torch.compiler.disable(_Sum.apply) if is_compiling() else _Sum.apply
-    return Partial(*apply(_Call(tol, with_pull, forced, preparation), x, y, *terms))
+    return Partial(*dispatch.untraced(_Sum.apply)(_Call(tol, with_pull, forced, preparation), x, y, *terms))
 
 
 def nearest(x: Tensor, y: Tensor, k: int, skip: Tensor | None, forced: str, preparation: int) -> Neighbours:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from lapgan_fast import dispatch
 from lapgan_fast.backends import choice
@@ -69,7 +68,7 @@ def squared_distances(x: Tensor, samples: Tensor, wide: bool = False) -> Tensor:
     arguments = (x, samples.reshape(*samples.shape[:2], x.shape[1]), wide, choice.forced)
     if not dispatch.transforming():
         return torch.ops.lapgan_fast.grouped_distances(*arguments)
-    return (torch.compiler.disable(_Transformable.apply) if is_compiling() else _Transformable.apply)(*arguments)
+    return dispatch.untraced(_Transformable.apply)(*arguments)
 
 
 def _compute(x: Tensor, samples: Tensor, wide: bool, forced: str) -> Tensor:

@@ -20,8 +20,7 @@ from lapgan_fast.pyramid.programs import Recipe
 def run(recipe: Recipe, forced: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """`execute`, through as little of torch's machinery as the call needs."""
     if dispatch.transforming():
-        apply = torch.compiler.disable(_Transformable.apply) if is_compiling() else _Transformable.apply
-        return apply(recipe, forced, *tensors)
+        return dispatch.untraced(_Transformable.apply)(recipe, forced, *tensors)
     if is_compiling():
         return _call_op(recipe, forced, tensors)
     if dispatch.wants_gradient(tensors) and dispatch.has_memory(tensors):
