@@ -26,17 +26,16 @@ _ROW_TILE = 1024  # values of pairs that one program refines or pulls at a time
 _MOST_LISTED = 2**24  # terms of refined pairs that are held at once
 
 
-def _product_tile(real: torch.dtype, dimensions: int) -> dict[str, Any]:
+def _product_tile(real: torch.dtype) -> dict[str, Any]:
     if real == torch.float64:
         return {"PRECISION": "ieee", "ROWS": 64, "COLUMNS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 2}
-    # Rows that are not aligned load value by value, and at the full depth their addresses would spill.
-    depth = 16 if dimensions % 16 else 32
-    return {"PRECISION": "tf32x3", "ROWS": 128, "COLUMNS": 64, "DEPTH": depth, "num_warps": 8, "num_stages": 2}
+    # With 128 rows, the three products' operands spill on sm_80.
+    return {"PRECISION": "tf32x3", "ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 2}
 
 
 def rounding(real: torch.dtype, dimensions: int) -> Rounding:
     """Three TF32 products lose 20 units, and tensor cores round toward zero within each stretch of the depth."""
-    unit, stretches = torch.finfo(real).eps / 2, dimensions / _product_tile(real, dimensions)["DEPTH"]
+    unit, stretches = torch.finfo(real).eps / 2, dimensions / _product_tile(real)["DEPTH"]
     return Rounding((160 + stretches) * unit, (48 + 2 * stretches**0.5) * unit)
 
 
@@ -45,7 +44,7 @@ def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor,
     if left.dtype == torch.float64 or right.dtype == torch.float64:
         left = left.to(right.dtype)  # Triton's float64 product takes no narrower loads.
     out, norms = right.new_empty(len(left), len(right)), right.new_empty(len(left), dtype=torch.float64)
-    shape = _product_tile(right.dtype, right.shape[1])
+    shape = _product_tile(right.dtype)
     programs = cdiv(len(left), shape["ROWS"]) * cdiv(len(right), shape["COLUMNS"])
     operands = (left, None if centre is None else centre.to(right.dtype), right, out, norms)
     launch.launch(distances.product, programs, left.device, *operands, len(left), *right.shape, left.stride(0), **shape)
