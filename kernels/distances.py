@@ -8,14 +8,13 @@ import triton.language as tl
 def product(
     left: tl.tensor,  # [rows, depth], of any type
     centre: tl.tensor,  # [depth] or None
-    right: tl.tensor,  # [columns, depth], contiguous, in the type of the arithmetic
+    right: tl.tensor,  # [columns, depth], contiguous float32
     out: tl.tensor,  # [rows, columns]: (left - centre) @ right.T
     norms: tl.tensor,  # [rows], float64: |left - centre|^2
     rows: tl.tensor,
     columns: tl.tensor,
     depth: tl.tensor,
     left_stride: tl.tensor,
-    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -24,7 +23,7 @@ def product(
     program, tiles_across = tl.program_id(0), tl.cdiv(columns, COLUMNS)
     row = (program // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (program % tiles_across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    total, squares = tl.zeros((ROWS, COLUMNS), real), tl.zeros((ROWS,), tl.float64)
+    total, squares = tl.zeros((ROWS, COLUMNS), real), tl.zeros((ROWS, DEPTH), real)
     for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
         ours = tl.load(left + row[:, None] * left_stride + k[None, :], (row < rows)[:, None] & (k < depth)[None, :], 0)
@@ -35,10 +34,10 @@ def product(
             right + column[None, :] * depth + k[:, None], (column < columns)[None, :] & (k < depth)[:, None], 0
         )
         # An addition would be folded into the tensor cores' accumulator, which rounds toward zero every time.
-        total -= tl.dot(negated, theirs, input_precision=PRECISION, out_dtype=real)
-        squares += tl.sum(negated * negated, 1).to(tl.float64)
+        total -= tl.dot(negated, theirs, input_precision="tf32x3")
+        squares += negated * negated
     tl.store(out + row[:, None] * columns + column[None, :], total, (row < rows)[:, None] & (column < columns)[None, :])
-    tl.store(norms + row, squares, row < tl.where(program % tiles_across == 0, rows, 0))
+    tl.store(norms + row, tl.sum(squares.to(tl.float64), 1), row < tl.where(program % tiles_across == 0, rows, 0))
 
 
 @triton.jit

@@ -6,10 +6,34 @@ from typing import Any
 import torch
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> None:
-    """On the device's current stream. Grids have one axis, because the others stop at 65,535."""
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> Any:
+    """On the device's current stream. Grids have one axis, because the others stop at 65,535.
+
+    Returns the compiled kernel, or None in the interpreter.
+    """
     # A kernel sees only a tensor's address, and would walk off the end of a vector that is a broadcast view.
     assert all(value.is_contiguous() for value in arguments if torch.is_tensor(value) and value.ndim == 1)
-    if programs:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            kernel[(programs,)](*arguments, **constants)
+    if not programs:
+        return None
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        return kernel[(programs,)](*arguments, **constants)
+
+
+class Repeated:
+    """A launch in which only the leading tensors' addresses change, for a kernel that assumes no alignment of them.
+
+    Finding the compiled kernel for its arguments takes Triton longer than a small kernel runs, so that happens once.
+    """
+
+    def __init__(self, kernel: Any, programs: int, device: torch.device, *fixed: Any, **constants: Any) -> None:
+        self.kernel, self.programs, self.device, self.fixed, self.constants = kernel, programs, device, fixed, constants
+        self._start: Any = None
+
+    def __call__(self, *leading: torch.Tensor | None) -> None:
+        if self._start is not None and torch.cuda.current_device() == self.device.index:
+            addresses = [tensor if tensor is None else tensor.data_ptr() for tensor in leading]
+            self._start(*addresses, *self._rest, stream=torch._C._cuda_getCurrentRawStream(self.device.index))
+        elif compiled := launch(self.kernel, self.programs, self.device, *leading, *self.fixed, **self.constants):
+            self._rest = [value.data_ptr() if torch.is_tensor(value) else value for value in self.fixed]
+            self._rest += [self.constants[name] for name in self.kernel.arg_names if name in self.constants]
+            self._start = compiled[self.programs, 1, 1]

@@ -1,63 +1,32 @@
-"""Tiles of Parzen terms, [samples, queries]. The grids run over both, so a few queries still fill the GPU."""
+"""Tiles of Parzen terms. The grids run over queries and samples, so a few queries still fill the GPU."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _code_product(
-    ours: tl.tensor, theirs: tl.tensor, inside: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor, pitch: int
-) -> tl.tensor:
-    samples = tl.load(theirs + j[:, None] * pitch + k[None, :], inside[None, :], 0)
-    return tl.dot(samples, tl.load(ours + i[None, :] * pitch + k[:, None]), input_precision="tf32")
-
-
-@triton.jit
 def screen(
-    x_codes: tl.tuple,  # head, tail, norm
+    x_codes: tl.tuple,  # float16 codes [n, WIDTH] with entries of at most one, their scales [n], and the norms [n]
     y_codes: tl.tuple,
-    b: tl.tensor,  # The arguments from here to `samples` are those of _judge.
-    c: tl.tensor,
-    skip: tl.tensor,
-    limits: tl.tensor,
-    best_cost: tl.tensor,
-    best_index: tl.tensor,
-    doubtful: tl.tensor,
-    sigmas: tl.tensor,
-    queries: tl.tensor,
-    samples: tl.tensor,
-    tail: tl.tensor,
-    HEAD: tl.constexpr,
-    SAMPLES: tl.constexpr,
+    judged: tl.tuple,  # see _judge
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
     QUERIES: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> None:
     """Lower bounds from whole codes. On tensor cores, a first look at the heads alone would save nothing."""
-    i, j = _tile(queries, samples, SAMPLES, QUERIES)
-    k = tl.arange(0, HEAD)
-    dots = _code_product(
-        x_codes[0], y_codes[0], k < HEAD - 1, i, j, k, HEAD
-    )  # The tail replaces the head's last entry.
-    for start in range(0, tail, HEAD):
-        dots += _code_product(x_codes[1], y_codes[1], k < HEAD, i, j, start + k, tail)
-    lower = tl.load(y_codes[2] + j)[:, None] + tl.load(x_codes[2] + i)[None, :] - 2 * dots
-    left_out = tl.load(y_codes[1] + (j + 1) * tail - 1)[:, None] * tl.load(x_codes[1] + (i + 1) * tail - 1)[None, :]
-    _judge(
-        lower + 2 * left_out,
-        lower,
-        None,
-        b,
-        c,
-        skip,
-        limits,
-        best_cost,
-        best_index,
-        doubtful,
-        sigmas,
-        queries,
-        samples,
-        SAMPLES,
-        QUERIES,
-    )
+    i, j, _ = _tile(judged, QUERIES, SAMPLES)
+    dots = tl.zeros((QUERIES, SAMPLES), tl.float32)
+    for start in range(0, WIDTH, DEPTH):
+        k = start + tl.arange(0, DEPTH)
+        ours = tl.load(x_codes[0] + i[:, None] * WIDTH + k[None, :])
+        dots = tl.dot(ours, tl.load(y_codes[0] + j[None, :] * WIDTH + k[:, None]), dots)
+    x_scale, y_scale = tl.load(x_codes[1] + i), tl.load(y_codes[1] + j)
+    lower = tl.load(x_codes[2] + i)[:, None] + tl.load(y_codes[2] + j)[None, :]
+    lower -= 2 * x_scale[:, None] * (y_scale[None, :] * dots)
+    x_rest = tl.load(x_codes[0] + (i + 1) * WIDTH - 1).to(tl.float32) * x_scale
+    y_rest = tl.load(y_codes[0] + (j + 1) * WIDTH - 1).to(tl.float32) * y_scale
+    _judge(lower + 2 * x_rest[:, None] * y_rest[None, :], lower, None, judged, QUERIES, SAMPLES)
 
 
 @triton.jit
@@ -67,80 +36,46 @@ def dense(
     x_norms: tl.tensor,
     y_norms: tl.tensor,
     tile: tl.tensor,  # [samples, queries]. Unless candidates are sought, it gets the trusted distances, else inf.
-    b: tl.tensor,
-    c: tl.tensor,
-    skip: tl.tensor,
-    limits: tl.tensor,
-    best_cost: tl.tensor,
-    best_index: tl.tensor,
-    doubtful: tl.tensor,
-    sigmas: tl.tensor,
-    queries: tl.tensor,
-    samples: tl.tensor,
+    judged: tl.tuple,
     depth: tl.tensor,
     worst: tl.tensor,
     likely: tl.tensor,
     relative: tl.tensor,
-    SAMPLES: tl.constexpr,
     QUERIES: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> None:
     real = tile.dtype.element_ty
-    i, j = _tile(queries, samples, SAMPLES, QUERIES)
-    place = tile + j[:, None] * queries + i[None, :]
-    own = _is_own(queries, samples, SAMPLES, QUERIES)
+    i, j, own = _tile(judged, QUERIES, SAMPLES)
+    place = tile + j[None, :] * judged[0] + i[:, None]
     if x is None:
-        norms = (tl.load(y_norms + j)[:, None] + tl.load(x_norms + i)[None, :]).to(real)
+        norms = (tl.load(x_norms + i)[:, None] + tl.load(y_norms + j)[None, :]).to(real)
         distance = norms - 2 * tl.load(place, own, 0)
     else:
-        distance = tl.zeros((SAMPLES, QUERIES), real)
+        distance = tl.zeros((QUERIES, SAMPLES), real)
         for k in range(depth):
-            difference = tl.load(y + j * depth + k)[:, None] - tl.load(x + i * depth + k)[None, :]
+            difference = tl.load(y + j * depth + k)[None, :] - tl.load(x + i * depth + k)[:, None]
             distance += difference * difference
         norms = distance
     lower, excess = distance - worst * norms - 1e-30, likely * norms - relative * distance
-    trusted = _judge(
-        distance,
-        lower,
-        excess,
-        b,
-        c,
-        skip,
-        limits,
-        best_cost,
-        best_index,
-        doubtful,
-        sigmas,
-        queries,
-        samples,
-        SAMPLES,
-        QUERIES,
-    )
-    if doubtful is not None:
+    trusted = _judge(distance, lower, excess, judged, QUERIES, SAMPLES)
+    if judged[9] is not None:
         tl.store(place, tl.where(trusted, distance, float("inf")), own)
 
 
 @triton.jit
-def _positions(queries: tl.tensor, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tl.tuple:
+def _positions(queries: tl.tensor, QUERIES: tl.constexpr, SAMPLES: tl.constexpr) -> tl.tuple:
     program, tiles_across = tl.program_id(0), tl.cdiv(queries, QUERIES)
-    band = (program // tiles_across).to(tl.int64)
-    return (
-        band,
-        (program % tiles_across).to(tl.int64) * QUERIES + tl.arange(0, QUERIES),
-        band * SAMPLES + tl.arange(0, SAMPLES),
-    )
+    band = program // tiles_across
+    return band, program % tiles_across * QUERIES + tl.arange(0, QUERIES), band * SAMPLES + tl.arange(0, SAMPLES)
 
 
 @triton.jit
-def _tile(queries: tl.tensor, samples: tl.tensor, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tl.tuple:
-    """The program's indices. Those past the end repeat the last, so loads need no mask."""
-    _, i, j = _positions(queries, SAMPLES, QUERIES)
-    return tl.minimum(i, queries - 1), tl.minimum(j, samples - 1)
-
-
-@triton.jit
-def _is_own(queries: tl.tensor, samples: tl.tensor, SAMPLES: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
-    _, i, j = _positions(queries, SAMPLES, QUERIES)
-    return (j < samples)[:, None] & (i < queries)[None, :]
+def _tile(judged: tl.tuple, QUERIES: tl.constexpr, SAMPLES: tl.constexpr) -> tl.tuple:
+    """The program's indices, and which pairs exist. Indices past the end repeat the last, so loads need no mask."""
+    queries, samples = judged[0], judged[1]
+    _, i, j = _positions(queries, QUERIES, SAMPLES)
+    own = (i < queries)[:, None] & (j < samples)[None, :]
+    return tl.minimum(i, queries - 1).to(tl.int64), tl.minimum(j, samples - 1).to(tl.int64), own
 
 
 @triton.jit
@@ -148,44 +83,47 @@ def _judge(
     estimate: tl.tensor,
     lower: tl.tensor,
     excess: tl.tensor,  # how far a distance's likely error is above its relative allowance; None if never trusted
-    b: tl.tensor,  # [samples] with c, or both None
-    c: tl.tensor,
-    skip: tl.tensor,  # [queries] or None
-    limits: tl.tensor,  # [sigmas, 3, queries]: distance per nat, reach, and allowed excess
-    best_cost: tl.tensor,  # Either [bands, queries], with best_index: each band's most promising sample...
-    best_index: tl.tensor,
-    doubtful: tl.tensor,  # ...or [samples, queries] bytes: whether a pair may matter and cannot be trusted.
-    sigmas: tl.tensor,
-    queries: tl.tensor,
-    samples: tl.tensor,
-    SAMPLES: tl.constexpr,
+    judged: tl.tuple,
     QUERIES: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> tl.tensor:
     """Returns which pairs stay in the tile. Comparisons are written so that a NaN is doubtful."""
-    band, i, j = _positions(queries, SAMPLES, QUERIES)
-    own = _is_own(queries, samples, SAMPLES, QUERIES)
-    counts = own
+    queries, samples, sigmas = judged[0], judged[1], judged[2]
+    b, c = judged[3], judged[4]  # [samples], or both None
+    skip = judged[5]  # [queries] or None
+    limits = judged[6]  # [sigmas, 3, queries]: distance per nat, reach, and allowed excess
+    best_cost, best_index = judged[7], judged[8]  # Either [queries, bands]: each band's most promising sample...
+    doubtful = judged[9]  # ...or [queries, words]: a bit for each pair that may matter and cannot be trusted.
+    band, own_i, _ = _positions(queries, QUERIES, SAMPLES)
+    i, j, counts = _tile(judged, QUERIES, SAMPLES)
     if skip is not None:
-        counts &= j[:, None] != tl.load(skip + i, i < queries, 0)[None, :]
-    scale, offset = tl.full((SAMPLES, 1), 1, estimate.dtype), tl.zeros((SAMPLES, 1), estimate.dtype)
+        counts &= j[None, :] != tl.load(skip + i)[:, None]
     if b is not None:
-        scale = tl.load(b + j, j < samples, 1).to(estimate.dtype)[:, None]
-        offset = tl.load(c + j, j < samples, 0).to(estimate.dtype)[:, None]
+        scale, offset = tl.load(b + j).to(lower.dtype)[None, :], tl.load(c + j).to(lower.dtype)[None, :]
     if doubtful is None:
-        cost = scale * estimate - offset * tl.load(limits + i, i < queries, 1)[None, :]
-        least, row = tl.min(tl.where(counts & (cost == cost), cost, float("inf")), 0, return_indices=True)
-        tl.store(best_cost + band * queries + i, least, i < queries)
-        tl.store(best_index + band * queries + i, band * SAMPLES + row, i < queries)
+        cost = estimate
+        if b is not None:
+            cost = scale * estimate - offset * tl.load(limits + i)[:, None]
+        least, column = tl.min(tl.where(counts & (cost == cost), cost, float("inf")), 1, return_indices=True)
+        place = i * tl.cdiv(samples, SAMPLES) + band
+        tl.store(best_cost + place, least, own_i < queries)
+        tl.store(best_index + place, band * SAMPLES + column, own_i < queries)
     else:
-        settled = tl.full((SAMPLES, QUERIES), 1, tl.int1)
+        settled = tl.full((QUERIES, SAMPLES), 1, tl.int1)
         for s in range(sigmas):
-            ours = limits + 3 * s * queries + i
-            cost = scale * lower - offset * tl.load(ours, i < queries, 1)[None, :]
-            fine = cost > tl.load(ours + queries, i < queries, 0)[None, :]
+            ours, cost, error = limits + 3 * s * queries + i, lower, excess
+            if b is not None:
+                cost = scale * lower - offset * tl.load(ours)[:, None]
+            fine = cost > tl.load(ours + queries)[:, None]
             if excess is not None:
-                fine |= scale * excess <= tl.load(ours + 2 * queries, i < queries, 0)[None, :]
+                if b is not None:
+                    error = scale * excess
+                fine |= error <= tl.load(ours + 2 * queries)[:, None]
             settled &= fine
-        tl.store(doubtful + j[:, None] * queries + i[None, :], (counts & ~settled).to(tl.int8), own)
+        bits = tl.where(counts & ~settled, tl.full((), 1, tl.int32) << tl.arange(0, SAMPLES) % 32, 0)
+        word, words = band * (SAMPLES // 32) + tl.arange(0, SAMPLES // 32), tl.cdiv(samples, 32)
+        inside = (own_i < queries)[:, None] & (word < words)[None, :]
+        tl.store(doubtful + i[:, None] * words + word, tl.sum(bits.reshape(QUERIES, SAMPLES // 32, 32), 2), inside)
         counts &= settled
     return counts
 
@@ -207,7 +145,8 @@ def fold(
 ) -> None:
     """The online sum of one split of the samples, at one bandwidth."""
     real = tile.dtype.element_ty
-    part, i, _ = _positions(queries, SAMPLES, QUERIES)
+    band, i, _ = _positions(queries, QUERIES, SAMPLES)
+    part = band.to(tl.int64)
     exact_a = tl.load(a + part % sigmas * queries + i, i < queries, 1)
     # Without weights the cost is the distance itself, so that subtraction comes before scaling.
     slope = exact_a if b is None else tl.full((QUERIES,), 1, tl.float64)

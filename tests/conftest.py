@@ -56,6 +56,8 @@ def backend(request, monkeypatch):
         pytest.skip(reason)
     if name == "triton" and backends.interpreting():  # The interpreter's time goes by programs, not by their size.
         monkeypatch.setattr("lapgan_fast.parzen.gpu._ROW_TILE", 2**15)
+    if name == "triton":  # Small planes then go in strips too, while the cuda back end takes them row by row.
+        monkeypatch.setattr("lapgan_fast.pyramid.gpu._ENOUGH_PROGRAMS", 1)
     with ExitStack() as stack:
         stack.enter_context(lf.backend(name))
         if name == "cpu":

@@ -56,7 +56,7 @@ std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vecto
 
 PlaneProgram with_addresses(PlaneProgram program, const std::vector<Address>& addresses, Address gain, Address scores) {
   for (int s = 0; s < program.external; ++s) program.slots[s].data = reinterpret_cast<void*>(addresses.at(s));
-  program.gain = reinterpret_cast<const void*>(gain), program.scores = reinterpret_cast<double*>(scores);
+  program.gain = reinterpret_cast<const void*>(gain), program.scores = reinterpret_cast<void*>(scores);
   return program;
 }
 

@@ -23,11 +23,14 @@ const char* message(cudaError_t first) {
 }  // namespace
 
 const char* launch_planes(const PlaneProgram& program, int device, void* stream) {
+  int before = device;
+  cudaGetDevice(&before);
   const cudaError_t error = cudaSetDevice(device);
   const auto kernel = program.wide ? planes<double> : planes<float>;
   if (error == cudaSuccess)
     kernel<<<static_cast<unsigned>(program.blocks), kPlaneThreads, program.shared_bytes,
              static_cast<cudaStream_t>(stream)>>>(program);
+  if (before != device) cudaSetDevice(before);
   return message(error);
 }
 

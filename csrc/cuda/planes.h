@@ -33,7 +33,7 @@ class Plane {
       barrier();
       if (thread_ < half) scores[thread_] += scores[thread_ + half];
     }
-    if (thread_ == 0) program_.scores[block_] = scores[0];
+    if (thread_ == 0) static_cast<T*>(program_.scores)[block_] = scores[0];
   }
 
  private:

@@ -40,7 +40,7 @@ struct PlaneProgram {
   int shared_bytes;
   bool wide, round;
   const void* gain;  // or null
-  double* scores;    // one for each block, or null
+  void* scores;      // one for each block, in the type of the arithmetic, or null
 };
 static_assert(sizeof(PlaneProgram) <= 4096, "the limit of a kernel's arguments");
 

@@ -48,10 +48,15 @@ class Images:
 
     def tensor(self, index: np.ndarray | slice = slice(None), device: torch.device | str = "cpu") -> Tensor:
         """float32 [n, C, H, W] in channels-last memory, with black at 0 and white at 1."""
+        return self.scaled(self.stored(index).to(device))
+
+    def stored(self, index: np.ndarray | slice) -> Tensor:
+        """uint8 or float32 [n, H, W, C], on the set's own scale."""
         picked = self.pixels[self.rows(index)]
-        stored = torch.from_numpy(np.require(picked, np.uint8 if picked.dtype == np.uint8 else np.float32, ["C", "W"]))
-        black, white = self.range
-        values = stored.to(device).to(torch.float32, copy=True)
+        return torch.from_numpy(np.require(picked, np.uint8 if picked.dtype == np.uint8 else np.float32, ["C", "W"]))
+
+    def scaled(self, stored: Tensor) -> Tensor:
+        (black, white), values = self.range, stored.to(torch.float32, copy=True)
         return (values.sub_(black) if black else values).div_(white - black).permute(0, 3, 1, 2)
 
     def label_tensor(

@@ -12,42 +12,39 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lapgan_fast.kernels import distances, launch, parzen
-from lapgan_fast.parzen.bound import HEAD
+from lapgan_fast.parzen.bound import HEAD, Codes
 from lapgan_fast.parzen.plan import Job, Method, Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest, merge
 from lapgan_fast.sums import reduce_runs, runs
 
-# TF32 cuts each factor to 10 bits after the point, and the accumulator rounds toward zero.
-SCREEN_ERROR = 2 * 2**-10 + 2**-12
+# float16 rounds each factor to 10 bits after the point, and the accumulator rounds toward zero.
+SCREEN_ERROR = 2 * 2**-11 + 2**-12
 
-_SCREEN = {"SAMPLES": 128, "QUERIES": 64, "num_warps": 8, "num_stages": 3}
+_SCREEN = {"QUERIES": 128, "SAMPLES": 64, "num_warps": 8, "num_stages": 3}
+_PRODUCT = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 2}
 _DENSE = {"SAMPLES": 32, "QUERIES": 32, "num_warps": 4}
 _ROW_TILE = 1024  # values of pairs that one program refines or pulls at a time
-_MOST_LISTED = 2**24  # terms of refined pairs that are held at once
-
-
-def _product_tile(real: torch.dtype) -> dict[str, Any]:
-    if real == torch.float64:
-        return {"PRECISION": "ieee", "ROWS": 64, "COLUMNS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 2}
-    # With 128 rows, the three products' operands spill on sm_80.
-    return {"PRECISION": "tf32x3", "ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 2}
+_MOST_LISTED = 2**24  # refined pairs that are held at once, with up to four terms each
 
 
 def rounding(real: torch.dtype, dimensions: int) -> Rounding:
     """Three TF32 products lose 20 units, and tensor cores round toward zero within each stretch of the depth."""
-    unit, stretches = torch.finfo(real).eps / 2, dimensions / _product_tile(real)["DEPTH"]
-    return Rounding((160 + stretches) * unit, (48 + 2 * stretches**0.5) * unit)
+    unit, stretches = torch.finfo(real).eps / 2, dimensions / _PRODUCT["DEPTH"]
+    if real == torch.float64:  # cuBLAS may add all terms in one chain.
+        return Rounding((16 + dimensions) * unit, (16 + 2 * dimensions**0.5) * unit)
+    return Rounding((160 + 2 * stretches) * unit, (48 + 2 * stretches**0.5) * unit)
 
 
 def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
+    if right.dtype == torch.float64:  # No setting of torch changes the rounding of this type.
+        left = left.double() if centre is None else left.double() - centre
+        return left @ right.T, torch.linalg.vecdot(left, left)
     left, right = left if left.stride(1) == 1 else left.contiguous(), right.contiguous()
-    if left.dtype == torch.float64 or right.dtype == torch.float64:
-        left = left.to(right.dtype)  # Triton's float64 product takes no narrower loads.
     out, norms = right.new_empty(len(left), len(right)), right.new_empty(len(left), dtype=torch.float64)
-    shape = _product_tile(right.dtype)
-    programs = cdiv(len(left), shape["ROWS"]) * cdiv(len(right), shape["COLUMNS"])
+    programs = cdiv(len(left), _PRODUCT["ROWS"]) * cdiv(len(right), _PRODUCT["COLUMNS"])
     operands = (left, None if centre is None else centre.to(right.dtype), right, out, norms)
-    launch.launch(distances.product, programs, left.device, *operands, len(left), *right.shape, left.stride(0), **shape)
+    sizes = (len(left), *right.shape, left.stride(0))
+    launch.launch(distances.product, programs, left.device, *operands, *sizes, **_PRODUCT)
     return out, norms
 
 
@@ -83,10 +80,18 @@ def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Ten
 
 
 def chunk(method: Method, dimensions: int) -> tuple[int, int]:
-    """A job's tile and marks take under a gigabyte."""
+    """A job's tile and marks take about a gigabyte at most."""
     if method == Method.SCREEN:
-        return 2**13, 2**16
+        return 2**14, 2**16
     return 2**12, max(2**8, min(2**14, 2**26 // dimensions)) if method != Method.STREAM else 2**20
+
+
+def _in_float16(codes: Codes) -> tuple[Tensor, Tensor, Tensor]:
+    """Whole codes, each scaled to a largest entry of one, the scales, and the norms."""
+    whole = torch.cat([codes.head, codes.tail], 1)
+    whole[:, HEAD - 1] = 0  # The tail replaces the head's last entry.
+    scale = torch.linalg.vector_norm(whole, torch.inf, 1, keepdim=True).clamp(min=1e-30)
+    return torch.div(whole, scale, out=torch.empty_like(whole, dtype=torch.float16)), scale[:, 0], codes.norm
 
 
 class _Scan:
@@ -95,6 +100,7 @@ class _Scan:
         self.shape: dict[str, Any] = _SCREEN if self.method == Method.SCREEN else _DENSE
         self.tile: Tensor | None = None
         self.operands: tuple[Tensor | None, ...] = (None,) * 4
+        self.codes = [_in_float16(codes) for codes in job.codes or ()]
         if job.centre is not None:
             centred = job.x - job.centre
             self.tile, y_norms = product(job.y, job.centre, centred)
@@ -113,17 +119,18 @@ class _Scan:
         unit = 1 / job.terms.a
         allowed = plan.budget * unit if self.trusting else torch.full_like(unit, -torch.inf)
         limits = torch.stack([unit * (1 - 1e-6), (plan.window - floor) * unit * (1 + 1e-6) + 1e-30, allowed], 1)
-        sizes = (len(unit), len(job.x), len(job.y))
-        judged = (*job.terms[1:], limits.to(torch.float32 if self.tile is None else plan.real), *results, *sizes)
+        limits = limits.to(torch.float32 if self.tile is None else plan.real)
+        judged = (len(job.x), len(job.y), len(unit), *job.terms[1:], limits, *results)
         programs = cdiv(len(job.x), self.shape["QUERIES"]) * cdiv(len(job.y), self.shape["SAMPLES"])
         if job.codes:
-            codes, tail = map(tuple, job.codes), job.codes[0].tail.shape[1]
-            launch.launch(parzen.screen, programs, job.x.device, *codes, *judged, tail, HEAD=HEAD, **self.shape)
+            width = self.codes[0][0].shape[1]
+            depths = {"WIDTH": width, "DEPTH": 32 if width % 64 else 64}
+            launch.launch(parzen.screen, programs, job.x.device, *self.codes, judged, **depths, **self.shape)
         else:
             worst, likely = rounding(plan.real, job.x.shape[1])
             # Direct differences need no trust: only an overflow or a NaN makes them doubtful.
             errors = (worst, likely, plan.relative + likely / 2) if self.method == Method.DENSE else (worst, 0.0, 0.0)
-            arguments = (*self.operands, self.tile, *judged, job.x.shape[1], *errors)
+            arguments = (*self.operands, self.tile, judged, job.x.shape[1], *errors)
             launch.launch(parzen.dense, programs, job.x.device, *arguments, **self.shape)
 
     def raised_floor(self, k: int) -> Tensor:
@@ -131,32 +138,38 @@ class _Scan:
         job, bands = self.job, cdiv(len(self.job.y), self.shape["SAMPLES"])
         if self.method == Method.STREAM or (self.method == Method.DIRECT and self.trusting) or bands < k:
             return job.floor
-        cost = job.x.new_empty(bands, len(job.x), dtype=torch.float32 if self.tile is None else job.plan.real)
-        index = torch.empty_like(cost, dtype=torch.int64)
+        cost = job.x.new_empty(len(job.x), bands, dtype=torch.float32 if self.tile is None else job.plan.real)
+        index = torch.empty_like(cost, dtype=torch.int32)
         self._look(job.floor, cost, index, None)
-        cost, band = cost.topk(min(bands, 2 * k + 1), dim=0, largest=False)
-        j = index.gather(0, band).clamp(max=len(job.y) - 1)
-        i = torch.arange(len(job.x), device=j.device).expand_as(j)
+        cost, band = cost.topk(min(bands, 2 * k + 1), largest=False, sorted=False)
+        j = index.gather(1, band).clamp(max=len(job.y) - 1).long()
+        i = torch.arange(len(job.x), device=j.device)[:, None].expand_as(j)
         terms = job.terms.of_pairs(i, j, _refine(job.x, job.y, i.reshape(-1), j.reshape(-1)).view_as(j))
         terms = terms.masked_fill(cost.isinf() | terms.isnan(), -torch.inf)
-        return torch.maximum(job.floor, terms.topk(k, dim=1).values[:, -1])
+        return torch.maximum(job.floor, terms.amax(2) if k == 1 else terms.topk(k).values[..., -1])
+
+    def _doubtful(self, floor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pieces of (i, j). There are several when a collapsed generator leaves every pair in doubt."""
+        job, device, most = self.job, self.job.x.device, max(_MOST_LISTED // cdiv(len(floor), 4), 32)
+        if self.method == Method.STREAM:
+            for start in range(0, count := len(job.x) * len(job.y), most):
+                pair = torch.arange(start, min(start + most, count), device=device)
+                if job.terms.skip is not None:
+                    pair = pair[pair % len(job.y) != job.terms.skip[pair // len(job.y)]]
+                yield pair // len(job.y), pair % len(job.y)
+            return
+        words = job.x.new_empty(len(job.x), cdiv(len(job.y), 32), dtype=torch.int32)
+        self._look(floor, None, None, words)
+        bits = torch.arange(32, dtype=torch.int32, device=device)
+        for marked in words.view(-1).nonzero()[:, 0].split(most // 32):
+            which, bit = (words.view(-1)[marked][:, None] >> bits & 1).nonzero(as_tuple=True)
+            word = marked[which]
+            yield word // words.shape[1], torch.add(bit, word % words.shape[1], alpha=32)
 
     def refined(self, floor: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Pieces of (i, j, distance), each sorted by i and then j. Afterwards the tile holds what is trusted."""
-        job = self.job
-        doubtful = job.x.new_empty(len(job.y), len(job.x), dtype=torch.int8)
-        if self.method == Method.STREAM:
-            samples = torch.arange(len(job.y), device=job.x.device)[:, None]
-            doubtful[:] = 1 if job.terms.skip is None else samples != job.terms.skip
-        else:
-            self._look(floor, None, None, doubtful)
-        # A collapsed generator leaves every pair in doubt.
-        pieces = max(1, cdiv(int(doubtful.count_nonzero()) * len(floor), _MOST_LISTED))
-        for start in range(0, len(job.y), step := cdiv(len(job.y), pieces)):
-            j, i = doubtful[start : start + step].nonzero(as_tuple=True)
-            i, order = i.sort(stable=True)
-            j = j[order] + start
-            distance = _refine(job.x, job.y, i, j)
+        """Pieces of (i, j, distance), in the order of i and then j. Afterwards the tile holds what is trusted."""
+        for i, j in self._doubtful(floor):
+            distance = _refine(self.job.x, self.job.y, i, j)
             if not distance.isfinite().all():
                 raise FloatingPointError
             yield i, j, distance
@@ -199,5 +212,4 @@ def neighbours(job: Job, k: int) -> Neighbours:
 def pairs(job: Job) -> Pairs:
     scan = _Scan(job)
     i, j, distance = map(torch.cat, zip(*scan.refined(job.floor)))
-    i, order = i.sort(stable=True)
-    return Pairs(i, j[order], distance[order], scan.tile)
+    return Pairs(i, j, distance, scan.tile)

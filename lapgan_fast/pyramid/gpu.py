@@ -17,6 +17,11 @@ from lapgan_fast.pyramid.filters import Table
 from lapgan_fast.pyramid.layout import Layout, Runner
 from lapgan_fast.pyramid.programs import ABSENT, Step
 
+_TILE, _WARPS = 256, 4
+_LONGEST_STRIP = 16
+_ENOUGH_PROGRAMS = 2048  # to fill a large GPU; strips are shortened until there are this many
+_MOST_KEPT_TAPS = 7
+
 
 @functools.cache  # Never evicted: a captured graph holds these addresses.
 def _uploaded(data: bytes, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -33,49 +38,58 @@ def _on_device(table: Table, layout: Layout) -> tuple[Tensor, Tensor]:
     )
 
 
-class _TritonStep:
-    def __init__(self, layout: Layout, step: Step) -> None:
-        rows, columns = layout.recipe.tables(step)
-        planes, height, width = layout.outer * layout.inner, len(rows.first), len(columns.first) * layout.channels
-        self.slots, self.scored = (step.source, step.base, step.mask, step.target), step.weight is not None
-        strides = [(0, 0, 0) if slot == ABSENT else tuple(layout.slots[slot][3:]) for slot in self.slots[:3]]
-        tables = (*_on_device(rows, layout), *_on_device(columns, layout))
-        self.arguments = (*tables, *strides, planes, layout.inner, height, width, step.a, step.b, step.weight or 0.0)
-        limits = torch.iinfo(layout.slots[step.target].dtype) if layout.rounds else None
-        across = 16 if width <= 48 else 64
-        self.constants = {
-            "CHANNELS": layout.channels,
-            "ROW_TAPS": rows.weights.shape[1],
-            "COLUMN_TAPS": columns.weights.shape[1],
-            "LOWEST": limits and limits.min,
-            "HIGHEST": limits and limits.max,
-            "ROWS": 512 // across,
-            "COLUMNS": across,
-            "num_warps": 4,
-        }
-        self.programs = cdiv(planes * height, 512 // across) * cdiv(width, across)
+def _advance(rows: Table, columns: Table) -> int | None:
+    """How far the kernel's window of rows moves at most from one output to the next, if it can keep one."""
+    moves = np.diff(rows.first, prepend=rows.first[0])
+    if max(rows.weights.shape[1], columns.weights.shape[1], moves.max()) > _MOST_KEPT_TAPS or moves.min() < 0:
+        return None
+    return max(int(moves.max()), 1)
+
+
+def _triton_step(layout: Layout, step: Step) -> launch.Repeated:
+    rows, columns = layout.recipe.tables(step)
+    planes, height, width = layout.outer * layout.inner, len(rows.first), len(columns.first) * layout.channels
+    slots = (step.source, step.base, step.mask)
+    strides = [stride for slot in slots for stride in ((0, 0, 0) if slot == ABSENT else layout.slots[slot][3:])]
+    limits = torch.iinfo(layout.slots[step.target].dtype) if layout.rounds else None
+    across = _TILE if width > _TILE // 2 and not layout.wide else 32
+    lanes, tiles_across = (128 if layout.wide else _TILE) // across, cdiv(width, across)
+    strip = max(1, min(_LONGEST_STRIP, height, planes * height * tiles_across // (lanes * _ENOUGH_PROGRAMS)))
+    return launch.Repeated(
+        pyramid.step,
+        cdiv(planes * cdiv(height, strip), lanes) * tiles_across,
+        layout.device,
+        *_on_device(rows, layout),
+        *_on_device(columns, layout),
+        *strides,
+        *(planes, layout.inner, rows.inputs, height, width, strip, step.a, step.b, step.weight or 0.0),
+        CHANNELS=layout.channels,
+        ROW_TAPS=rows.weights.shape[1],
+        COLUMN_TAPS=columns.weights.shape[1],
+        ADVANCE=_advance(rows, columns),
+        LOWEST=limits and limits.min,
+        HIGHEST=limits and limits.max,
+        LANES=lanes,
+        COLUMNS=across,
+        num_warps=_WARPS,
+    )
 
 
 def _triton_runner(layout: Layout) -> Runner:
-    steps, device = [_TritonStep(layout, step) for step in layout.program.steps], layout.device
+    steps, device = layout.program.steps, layout.device
+    launches = [_triton_step(layout, step) for step in steps]
     scratch = layout.slots[layout.program.inputs + layout.program.outputs :]
-    counts = [step.programs if step.scored else 0 for step in steps]
+    counts = [0 if step.weight is None else start.programs for step, start in zip(steps, launches)]
 
     def run(tensors: list[Tensor], gain: Tensor | None) -> Tensor | None:
-        slots = [
-            *tensors,
-            *(torch.empty(layout.outer * s.outer_stride, dtype=s.dtype, device=device) for s in scratch),
-            None,
-        ]
-        scores = torch.empty(sum(counts), dtype=torch.float64, device=device) if any(counts) else None
-        for step, part in zip(steps, [None] * len(steps) if scores is None else scores.split(counts)):
-            operands = (
-                *(slots[slot] for slot in step.slots),
-                gain if step is steps[-1] else None,
-                part if step.scored else None,
-            )
-            launch.launch(pyramid.step, step.programs, device, *operands, *step.arguments, **step.constants)
-        return None if scores is None else scores.sum().to(layout.arithmetic)
+        spare = [torch.empty(layout.outer * slot.outer_stride, dtype=slot.dtype, device=device) for slot in scratch]
+        slots = [*tensors, *spare, None]
+        gain = None if gain is None else gain.to(device, layout.arithmetic)
+        scores = torch.empty(sum(counts), dtype=layout.arithmetic, device=device) if any(counts) else None
+        for step, start, part in zip(steps, launches, counts if scores is None else scores.split_with_sizes(counts)):
+            operands = (slots[step.source], slots[step.base], slots[step.mask], slots[step.target])
+            start(*operands, gain if step is steps[-1] else None, None if step.weight is None else part)  # type: ignore[arg-type]
+        return None if scores is None else scores.sum()
 
     return run
 
@@ -95,8 +109,8 @@ def plane_program(layout: Layout) -> Any:
 
 
 def launch_planes(program: Any, addresses: list[int], gain: int, scores: int, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        _core.cuda.launch(program, addresses, gain, scores, device.index, torch.cuda.current_stream().cuda_stream)
+    stream = torch._C._cuda_getCurrentRawStream(device.index)  # A Stream object takes longer than the launch.
+    _core.cuda.launch(program, addresses, gain, scores, device.index, stream)
 
 
 def runner(layout: Layout, backend: str) -> Runner:
@@ -107,9 +121,9 @@ def runner(layout: Layout, backend: str) -> Runner:
 
     def run(tensors: list[Tensor], gain: Tensor | None) -> Tensor | None:
         gain = None if gain is None else gain.to(layout.device, layout.arithmetic)
-        scores = torch.empty(blocks, dtype=torch.float64, device=layout.device) if scored else None
+        scores = torch.empty(blocks, dtype=layout.arithmetic, device=layout.device) if scored else None
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (gain, scores)]
         launch_planes(program, [tensor.data_ptr() for tensor in tensors], pointers[0], pointers[1], layout.device)
-        return None if scores is None else scores.sum().to(layout.arithmetic)
+        return None if scores is None else scores.sum()
 
     return run

@@ -29,42 +29,69 @@ def pixel_statistics(images: Images, config: Config, index: int) -> tuple[Tensor
     return mean, deviation
 
 
+class Store:
+    """Training images as they are stored, usually as bytes: on the GPU if they fit, and else where they are."""
+
+    def __init__(self, images: Images, device: torch.device) -> None:
+        self.images, self.device, self._resident = images, device, None
+        value = images.stored(slice(1))
+        if device.type == "cuda" and len(images) * value.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
+            self._resident = value.new_empty(len(images), *value.shape[1:], device=device)
+            for part in images.parts(2**24):
+                self._resident[part] = images.stored(part)
+
+    def take(self, rows: np.ndarray, rows_on_device: Tensor) -> Tensor:
+        if self._resident is None:
+            return self.images.stored(rows).to(self.device)
+        return self._resident.index_select(0, rows_on_device)
+
+
 class Batches:
-    def __init__(self, images: Images, level: Level) -> None:
-        self.images, self.level, self.config = images, level, level.config
+    """`fetch` needs the host, and `prepare` only the device, so that it can be part of a CUDA graph."""
+
+    def __init__(self, store: Store, level: Level) -> None:
+        self.store, self.images, self.level, self.config = store, store.images, level, level.config
         self.slack = (self.config.size[0] - self.config.crop[0], self.config.size[1] - self.config.crop[1])
         self.corners = self.config.crops == "corners" and any(self.slack)
-        self.epoch_size = len(images) * (4 if self.corners else 1)
-        self._orders: dict[int, tuple[int, np.ndarray]] = {}
+        self.epoch_size = len(self.images) * (4 if self.corners else 1)
+        self._epochs: dict[int, tuple[int, np.ndarray, Tensor]] = {}
 
-    def _order(self, stream: int, epoch: int) -> np.ndarray:
-        if self._orders.get(stream, (None,))[0] != epoch:
+    def _epoch(self, stream: int, epoch: int) -> tuple[np.ndarray, Tensor]:
+        """[items, 3], on the host and on the device: each item's row, label and corner."""
+        if self._epochs.get(stream, (None,))[0] != epoch:
             seed = derived_seed(self.config.seed, self.level.spec.level, stream, epoch)
-            self._orders[stream] = (epoch, np.random.default_rng(seed).permutation(self.epoch_size))
-        return self._orders[stream][1]
+            corner, rows = np.divmod(np.random.default_rng(seed).permutation(self.epoch_size), len(self.images))
+            labels = self.images.label_tensor(rows)
+            items = np.stack([rows, 0 * rows if labels is None else labels.numpy(), corner], 1)
+            self._epochs[stream] = (epoch, items, torch.from_numpy(items).to(self.store.device))
+        return self._epochs[stream][1:]
 
-    def take(self, stream: int, start: int, count: int) -> Batch:
-        """Items [start, start + count) of a stream of shuffled epochs. Crops and flips use torch's generator."""
-        epochs, places = np.divmod(np.arange(start, start + count), self.epoch_size)
-        items = np.concatenate(
-            [self._order(stream, epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)]
-        )
-        corner, rows = np.divmod(items, len(self.images))
-        device, index = self.level.mean.device, self.level.spec.level
-        images = self._cropped(self.images.tensor(rows, device), corner)
+    def fetch(self, stream: int, start: int, count: int) -> tuple[Tensor, Tensor]:
+        """Stored pixels [B, H, W, C] and items [B, 3], at [start, start + count) of a stream of shuffled epochs."""
+        epoch, place = divmod(start, self.epoch_size)
+        on_host, items = (table[place : place + count] for table in self._epoch(stream, epoch))
+        pixels = self.store.take(on_host[:, 0], items[:, 0])  # type: ignore[arg-type]
+        if len(items) == count:
+            return pixels, items  # type: ignore[return-value]
+        rest = self.fetch(stream, start + len(items), count - len(items))
+        return torch.cat([pixels, rest[0]]), torch.cat([items, rest[1]])  # type: ignore[list-item]
+
+    def prepare(self, pixels: Tensor, items: Tensor) -> Batch:
+        """Crops and flips use torch's generator."""
+        images, index = self.images.scaled(self._cropped(pixels, items[:, 2])), self.level.spec.level
         if self.config.mirror:
-            images = torch.where(torch.rand(count, 1, 1, 1, device=device) < 0.5, images.flip(3), images)
+            images = torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(3), images)
         levels = gaussian_pyramid(images, sizes=self.config.sizes[: index + 1], filter=self.config.filter)
         low = None if self.level.spec.coarsest else self.level.standardised(self.level.enlarged(levels[-1]))
-        return Batch(self.level.standardised(levels[index]), low, self.images.label_tensor(rows, device))
+        return Batch(self.level.standardised(levels[index]), low, None if self.images.labels is None else items[:, 1])
 
-    def _cropped(self, images: Tensor, corner: np.ndarray) -> Tensor:
+    def _cropped(self, pixels: Tensor, corner: Tensor) -> Tensor:
         if not any(self.slack):
-            return images
+            return pixels
         if self.corners:
-            top, left = (torch.from_numpy(side * slack) for side, slack in zip(np.divmod(corner, 2), self.slack))
+            top, left = corner // 2 * self.slack[0], corner % 2 * self.slack[1]
         else:
-            top, left = (torch.randint(slack + 1, (len(images),)) for slack in self.slack)
+            top, left = (torch.randint_like(corner, slack + 1) for slack in self.slack)
         height, width = self.config.crop
-        windows = images.permute(0, 2, 3, 1).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
-        return windows[torch.arange(len(images)), top, left].permute(0, 3, 1, 2)
+        windows = pixels.unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
+        return windows[torch.arange(len(pixels), device=pixels.device), top, left]

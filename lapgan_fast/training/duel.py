@@ -1,6 +1,7 @@
 """One level's generator and discriminator, their optimisers, and the step that trains them."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch.nn.functional import softplus
 from lapgan_fast import nets
 from lapgan_fast.cascade import Level, derived_seed, net_spec
 from lapgan_fast.config import Config, LevelSettings
-from lapgan_fast.data.images import Images
-from lapgan_fast.training.batches import Batch, Batches, pixel_statistics
+from lapgan_fast.training.batches import Batch, Batches, Store, pixel_statistics
+from lapgan_fast.training.graphs import Replayed
 from lapgan_fast.training.ranks import Team
 
 STATISTICS = ("discriminator", "generator", "real", "generated")  # two losses, and D's mean belief in each
@@ -25,7 +26,10 @@ def paper_schedule(epoch: int, learning_rate: float) -> dict[str, float]:
 
 def _optimizer(module: nn.Module, settings: LevelSettings) -> torch.optim.Optimizer:
     if settings.optimizer == "adam":
-        return torch.optim.Adam(module.parameters(), settings.learning_rate, settings.betas, fused=True)
+        on_gpu = next(module.parameters()).is_cuda
+        return torch.optim.Adam(
+            module.parameters(), settings.learning_rate, settings.betas, fused=True, capturable=on_gpu
+        )
     return torch.optim.SGD(module.parameters(), **paper_schedule(0, settings.learning_rate), fused=True)  # type: ignore[arg-type]
 
 
@@ -38,8 +42,7 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def seed_torch(device: torch.device, *keys: int) -> None:
-    seed = derived_seed(*keys)
+def seed_torch(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -50,21 +53,15 @@ class Duel:
         self,
         config: Config,
         index: int,
-        images: Images,
-        device: torch.device,
+        store: Store,
         team: Team,
         factories: tuple[nets.Factory | None, nets.Factory | None] = (None, None),
     ) -> None:
-        self.config, self.index, self.settings, self.device, self.team = (
-            config,
-            index,
-            config.levels[index],
-            device,
-            team,
-        )
-        seed_torch(device, config.seed, index)
+        self.config, self.index, self.settings, self.team = config, index, config.levels[index], team
+        self.device = device = store.device
+        seed_torch(device, derived_seed(config.seed, index))
         self.level = Level(config, index, factories[0])
-        self.level.mean[:], self.level.deviation[:] = pixel_statistics(images, config, index)
+        self.level.mean[:], self.level.deviation[:] = pixel_statistics(store.images, config, index)
         spec = net_spec(config, index, self.settings.discriminator_width)
         self.discriminator = nets.find(nets.DISCRIMINATORS, self.settings.discriminator, spec, factories[1])(spec)
         for module in (self.level, self.discriminator):
@@ -74,13 +71,16 @@ class Duel:
             "generator_optimizer": _optimizer(self.level, self.settings),
             "discriminator_optimizer": _optimizer(self.discriminator, self.settings),
         }
-        self.batches = Batches(images, self.level)
+        self.batches = Batches(store, self.level)
         self._bfloat16 = uses_bfloat16(config.precision, device)
         self._shared_generator, self._shared_discriminator = (
             team.share(self.level.generator),
             team.share(self.discriminator),
         )
         self._judge_parameters = [parameter for parameter in self.discriminator.parameters() if parameter.requires_grad]
+        # A graph would silently freeze any Python decision in a user's own module.
+        built_in = "custom" not in (self.settings.generator, self.settings.discriminator)
+        self.replayed = Replayed(self._play, device) if device.type == "cuda" and built_in and team.size == 1 else None
 
     def modules(self) -> dict[str, nn.Module]:
         named = {"current": self.level, "average": self.average, "discriminator": self.discriminator}
@@ -118,10 +118,10 @@ class Duel:
             )
         return band if batch.low is None else batch.low + band
 
-    def _take(self, stream: int, step: int, count: int) -> Batch:
+    def _fetch(self, stream: int, step: int, count: int) -> tuple[Tensor, Tensor]:
         """This rank's part of the step's `count` images."""
         ours = max(count // self.team.size, 1)
-        return self.batches.take(stream, (step * self.team.size + self.team.rank) * ours, ours)
+        return self.batches.fetch(stream, (step * self.team.size + self.team.rank) * ours, ours)
 
     def _update(self, name: str, loss: Tensor) -> None:
         loss.backward()
@@ -130,18 +130,25 @@ class Duel:
 
     def step(self, step: int) -> Tensor:
         """Update D and then G. Returns the STATISTICS without waiting for the device."""
-        settings, paper = self.settings, self.settings.schedule == "paper"
-        seed_torch(self.device, self.config.seed, self.index, step, self.team.rank, 1)
-        reals = settings.batch_size // 2 if paper else settings.batch_size
+        settings, size = self.settings, self.settings.batch_size
+        seed = derived_seed(self.config.seed, self.index, step, self.team.rank, 1)
+        seed_torch(self.device, seed)
+        counts = (size // 2, size // 2, size) if settings.schedule == "paper" else (size,)
+        rates = None
         if settings.optimizer == "sgd":
+            rates = paper_schedule(step * counts[0] // self.batches.epoch_size, settings.learning_rate)
             for optimizer in self.optimizers.values():
-                optimizer.param_groups[0].update(
-                    paper_schedule(step * reals // self.batches.epoch_size, settings.learning_rate)
-                )
+                optimizer.param_groups[0].update(rates)
+        fetched = [tensor for stream, count in enumerate(counts) for tensor in self._fetch(stream, step, count)]
+        statistics = self._play(*fetched) if self.replayed is None else self.replayed(seed, rates, *fetched)
+        self._update_average(step)
+        return statistics
 
-        seen = self._take(0, step, reals)
+    def _play(self, *fetched: Tensor) -> Tensor:
+        settings, paper = self.settings, self.settings.schedule == "paper"
+        seen, *others = map(self.batches.prepare, fetched[::2], fetched[1::2])
         if paper:
-            batch = self._take(1, step, reals)
+            batch = others[0]
             with torch.no_grad():
                 generated = self._generated(batch)
             both = [None if a is None else torch.cat([a, b]) for a, b in zip(seen, batch._replace(real=generated))]  # type: ignore[list-item]
@@ -154,7 +161,7 @@ class Duel:
         self._update("discriminator_optimizer", judge_loss)
 
         if paper:
-            batch = self._take(2, step, settings.batch_size)
+            batch = others[1]
             generated = self._generated(batch)
         for parameter in self._judge_parameters:
             parameter.requires_grad_(False)
@@ -166,14 +173,18 @@ class Duel:
             parameter.requires_grad_(True)
 
         with torch.no_grad():
-            self._update_average(step)
             return torch.stack([judge_loss, loss, on_real.sigmoid().mean(), on_generated.sigmoid().mean()])
 
+    @torch.no_grad()
     def _update_average(self, step: int) -> None:
         if self.average is not None:
-            ours, theirs = (
-                [tensor for tensor in (*level.parameters(), *level.buffers()) if tensor.is_floating_point()]
-                for level in (self.average, self.level)
-            )
             # Early on the average is short, or it would remember the untrained weights.
-            torch._foreach_lerp_(ours, theirs, 1 - min(self.settings.average, step / (step + 10)))
+            torch._foreach_lerp_(*self._averaged, 1 - min(self.settings.average, step / (step + 10)))
+
+    @functools.cached_property
+    def _averaged(self) -> tuple[list[Tensor], list[Tensor]]:
+        ours, theirs = (
+            [tensor for tensor in (*level.parameters(), *level.buffers()) if tensor.is_floating_point()]
+            for level in (self.average or self.level, self.level)
+        )
+        return ours, theirs

@@ -4,11 +4,12 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
+from rich.progress import Progress as Bars
 from torch import Tensor
 
 from lapgan_fast import runs, terminal
@@ -17,6 +18,7 @@ from lapgan_fast.evaluation.likelihood import level_score
 from lapgan_fast.runs import Progress, Run
 from lapgan_fast.training import monitor
 from lapgan_fast.training.duel import STATISTICS, Duel
+from lapgan_fast.training.graphs import Lane
 
 LOG_STEPS = 20
 
@@ -72,51 +74,46 @@ class LevelLoop:
             self.best = groups.get("best", {})
         self.saved_step = self.progress.step
 
-    def train(self, budget: Budget) -> None:
+    def steps(self, budget: Budget, signals: list[int], bars: Bars) -> Iterator[None]:
+        """Yields after each step, until the budget is spent or a signal has come."""
         self.monitor = (
             monitor.Monitor(self.run, self.index, self.progress, self.options.tensorboard) if self.leads else None
         )
-        try:
-            with _deferred_signals() as signals:
-                interrupted = self._steps(budget, signals)
-        finally:
-            if self.monitor:
-                self.monitor.close()
-        if interrupted:
-            terminal.console.print(
-                f"Stopped level {self.index} at step {self.progress.step}. The same command resumes."
-            )
-            raise KeyboardInterrupt
+        with closing(self.monitor) if self.monitor else nullcontext():
+            yield from self._steps(budget, signals, bars)
 
-    def _steps(self, budget: Budget, signals: list[int]) -> bool:
+    def _steps(self, budget: Budget, signals: list[int], bars: Bars) -> Iterator[None]:
         progress, settings, size = self.progress, self.duel.settings, self.duel.level.spec.size
         pending: list[Tensor] = []
         began = saved = time.monotonic()
         seconds_before, title = progress.seconds, f"Level {self.index} ({size[0]}x{size[1]})"
-        with terminal.bars(self.options.plots) as bars:
-            task = bars.add_task(title, total=1)
-            while True:
-                pending.append(self.duel.step(progress.step))
-                progress.step += 1
-                now = time.monotonic()
-                progress.seconds = seconds_before + now - began
-                wishes = [budget.used(progress) >= 1, bool(signals), now - saved >= self.options.checkpoint_seconds]
-                done, interrupted, due = self._agreed(wishes)
-                validates = settings.validate_every and progress.step % settings.validate_every == 0
-                if progress.step % LOG_STEPS == 0 or done or interrupted or due or validates:
-                    values = self._log(pending)
-                    losses = f"D {values['discriminator']:.2f}, G {values['generator']:.2f}"
-                    bars.update(task, description=f"{title} step {progress.step}: {losses}")
-                bars.update(task, completed=budget.used(progress))
-                if validates and self.leads:
-                    self._keep_if_best()
-                if done or interrupted or due:
-                    self._checkpoint()
-                    saved = time.monotonic()
-                if done and self.leads:
-                    terminal.console.print(f"{title}: {progress.step} steps in {progress.seconds:.0f} s; {losses}")
-                if done or interrupted:
-                    return interrupted or bool(signals)
+        task = bars.add_task(title, total=1)
+        while True:
+            pending.append(self.duel.step(progress.step))
+            progress.step += 1
+            now = time.monotonic()
+            progress.seconds = seconds_before + now - began
+            wishes = [budget.used(progress) >= 1, bool(signals), now - saved >= self.options.checkpoint_seconds]
+            done, interrupted, due = self._agreed(wishes)
+            validates = settings.validate_every and progress.step % settings.validate_every == 0
+            if progress.step % LOG_STEPS == 0 or done or interrupted or due or validates:
+                values = self._log(pending)
+                losses = f"D {values['discriminator']:.2f}, G {values['generator']:.2f}"
+                bars.update(task, description=f"{title} step {progress.step}: {losses}")
+            bars.update(task, completed=budget.used(progress))
+            if validates and self.leads:
+                self._keep_if_best()
+            if done or interrupted or due:
+                self._checkpoint()
+                saved = time.monotonic()
+            if done and self.leads:
+                terminal.console.print(f"{title}: {progress.step} steps in {progress.seconds:.0f} s; {losses}")
+            if interrupted:
+                signals.append(signal.SIGINT)  # It may have come to another rank.
+                terminal.console.print(f"Stopped level {self.index} at step {progress.step}. The same command resumes.")
+            if done or interrupted:
+                return
+            yield
 
     def _agreed(self, wishes: list[bool]) -> list[bool]:
         """Ranks that share a level must stop and save at the same step."""
@@ -176,3 +173,21 @@ class LevelLoop:
             self.monitor.draw(level, self.validation, self.progress.step)
         if self.options.plots:
             monitor.plot_losses(self.run, self.duel.config.level_sizes)
+
+
+def train_together(loops: Sequence[LevelLoop], budget: Budget) -> None:
+    """Train levels in turns of one step. On a GPU the turns overlap."""
+    shown = any(loop.options.plots for loop in loops)
+    with _deferred_signals() as signals, terminal.bars(shown) as bars, ExitStack() as stack:
+        running = {
+            Lane(loop.duel.device): stack.enter_context(closing(loop.steps(budget, signals, bars)))  # type: ignore[type-var]
+            for loop in loops
+        }
+        while running:
+            for lane in [lane for lane in running if lane.has_room()]:
+                with nullcontext() if lane.stream is None else torch.cuda.stream(lane.stream):
+                    if next(running[lane], lane) is lane:
+                        del running[lane]
+                lane.mark_step()
+    if signals:
+        raise KeyboardInterrupt

@@ -22,8 +22,9 @@ from lapgan_fast.data.sources import Wanted
 from lapgan_fast.pyramid.ops import MAX_LEVELS
 from lapgan_fast.runs import Progress, Run
 from lapgan_fast.training import monitor, ranks
+from lapgan_fast.training.batches import Store
 from lapgan_fast.training.duel import Duel
-from lapgan_fast.training.loop import Budget, LevelLoop, Options
+from lapgan_fast.training.loop import Budget, LevelLoop, Options, train_together
 
 DEFAULT_MINUTES = 10.0
 
@@ -85,16 +86,16 @@ def train(
 
         ours, team = world.assign(chosen)
         options = Options(checkpoint_seconds, tensorboard, plots=world.rank == 0)
-        for index in ours:
-            share = resolved.levels[index].share / sum(resolved.levels[other].share for other in ours)
-            budget = Budget(steps=steps) if steps else Budget(seconds=60 * (minutes or DEFAULT_MINUTES) * share)
-            if (
-                budget.used(run.restore(index, only_sampled=True)[1] if run.checkpoint(index).exists() else Progress())
-                < 1
-            ):
-                with torch.enable_grad():
-                    duel = Duel(resolved, index, loaded.train, world.device, team, (generator, discriminator))
-                    LevelLoop(run, duel, loaded.validation, options).train(budget)
+        # A GPU has room for all levels at once. Cores that one level fills gain nothing by sharing.
+        groups = [ours] if world.device.type == "cuda" else [[index] for index in ours]
+        shares = [sum(resolved.levels[index].share for index in group) for group in groups]
+        store, factories = Store(loaded.train, world.device), (generator, discriminator)
+        stack.enter_context(torch.enable_grad())
+        for group, share in zip(groups, shares):
+            seconds = 60 * (minutes or DEFAULT_MINUTES) * share / sum(shares)
+            budget = Budget(steps=steps) if steps else Budget(seconds=seconds)
+            duels = [Duel(resolved, i, store, team, factories) for i in group if budget.used(_progress(run, i)) < 1]
+            train_together([LevelLoop(run, duel, loaded.validation, options) for duel in duels], budget)
         world.wait()
 
         if not all(run.checkpoint(index).exists() for index in range(len(resolved.levels))):
@@ -104,6 +105,10 @@ def train(
             monitor.plot_losses(run, resolved.level_sizes)
             export.save_picture(monitor.overview(cascade), run.folder / "samples.png")
         return cascade
+
+
+def _progress(run: Run, index: int) -> Progress:
+    return run.restore(index, only_sampled=True)[1] if run.checkpoint(index).exists() else Progress()
 
 
 def _resolve(layers: Layers, data: Data) -> Config:

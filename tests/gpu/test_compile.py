@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +30,14 @@ def describe(kernel, arguments, keywords):
     """A launch as Triton would specialise it: None and 1 are constants, and multiples of 16 are known to be."""
     parameters, constants, divisible = inspect.signature(kernel.fn).parameters, {}, []
 
+    unspecialised, unaligned = (
+        getattr(kernel, "kwargs", None) and kernel.kwargs.get(key) or getattr(kernel, key, None) or ()
+        for key in ("do_not_specialize", "do_not_specialize_on_alignment")
+    )
+
     def kind(value, path, annotation=None):
+        if value is not None and [*parameters][path[0]] in (*unspecialised, *unaligned):
+            return "*" + TYPES[value.dtype] if torch.is_tensor(value) else "i32"
         if isinstance(value, tuple):
             return tuple(kind(item, (*path, index)) for index, item in enumerate(value))
         if isinstance(value, float):
@@ -60,7 +68,7 @@ def pyramid_calls(monkeypatch):
     lf.pyr_down(x, filter=lf.Filter(range(1, 10)))
     for mask in (None, torch.rand(14, 14)):
         lf.laplacian_loss(x, x.flip(0).half(), 1, mask=mask).backward()
-    lf.pyr_down(torch.ones(1, 1))  # Triton turns arguments of one into constants.
+    lf.pyr_down(torch.ones(1, 600))
     return {"step"}
 
 
@@ -93,7 +101,7 @@ def test_kernels_fit_and_do_not_spill(calls, capability, monkeypatch, tmp_path):
     def recording(kernel, programs, device, *arguments, **keywords):
         found = describe(kernel, arguments, keywords)
         named = {path: value for path, value in found["constants"].items() if path[0] >= len(arguments)}
-        pointers = [kind for kind in found["signature"].values() if kind[0] == "*"]
+        pointers = re.findall(r"\*\w+", str(found["signature"]))
         tiny = torch.is_tensor(arguments[0]) and arguments[0].numel() == 1
         launches.setdefault(repr((found["kernel"], pointers, named, tiny)), found)
         start(kernel, programs, device, *arguments, **keywords)

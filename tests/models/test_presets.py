@@ -8,6 +8,7 @@ from torch import nn
 import lapgan_fast as lf
 from lapgan_fast.config import Layers, presets
 from lapgan_fast.data.images import Images
+from lapgan_fast.training.batches import Store
 from lapgan_fast.training.duel import Duel
 from lapgan_fast.training.ranks import Team
 
@@ -23,7 +24,7 @@ def duel(preset, index, classes=10, **settings):
         "fingerprint": "",
     }
     images = Images(pixels, np.arange(8) if classes else None)
-    return Duel(layers.resolve(images.shape, **facts), index, images, torch.device("cpu"), Team())
+    return Duel(layers.resolve(images.shape, **facts), index, Store(images, torch.device("cpu")), Team())
 
 
 def weights(net):
@@ -60,7 +61,7 @@ def test_cifar10_paper():
 
 def test_an_epoch_has_each_of_the_four_crops_once():
     finest = duel("cifar10-paper", 0)
-    seen = finest.batches.take(0, 0, 32).real * finest.level.deviation + finest.level.mean
+    seen = finest.batches.prepare(*finest.batches.fetch(0, 0, 32)).real * finest.level.deviation + finest.level.mean
     images = finest.batches.images.tensor()
     crops = torch.cat([images[..., top : top + 28, left : left + 28] for top in (0, 4) for left in (0, 4)])
     distance, index = lf.nearest(seen, crops)

@@ -1,0 +1,67 @@
+"""A training step as one CUDA graph. Small nets spend their time on launches, and a replay is a single launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Optimisers, cuDNN and the pyramid tables set themselves up in their first calls, which a graph must not repeat.
+_EAGER_CALLS = 2
+
+
+class Replayed:
+    """Calls `function`, which must never wait for the device, on tensors that keep their shapes."""
+
+    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
+        self._function, self._device, self._calls = function, device, 0
+        # Graphs that shared the default generator would race for its seed when they run side by side.
+        self._random = torch.Generator(device)
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._constants: Any = None
+
+    def __call__(self, seed: int, constants: Any, *inputs: Tensor) -> Tensor:
+        """`constants` stands for the Python values that the function reads. When they change it is captured again."""
+        self._calls += 1
+        if self._calls <= _EAGER_CALLS:
+            return self._function(*inputs)
+        if self._graph is None or constants != self._constants:
+            self._graph, self._constants = self._captured(inputs), constants
+        for kept, given in zip(self._inputs, inputs, strict=True):
+            kept.copy_(given)
+        self._random.manual_seed(seed)
+        self._graph.replay()
+        return self._output.clone()
+
+    def _captured(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
+        self._inputs, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
+        # cuBLAS keeps a workspace for each stream, so graphs captured on one stream could not run side by side.
+        stream = torch.cuda.current_stream(self._device)
+        if stream == torch.cuda.default_stream(self._device):
+            stream = torch.cuda.Stream(self._device)
+        default = torch.cuda.default_generators[stream.device.index]
+        before = default.graphsafe_get_state()
+        default.graphsafe_set_state(self._random)
+        try:
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                self._output = self._function(*self._inputs)
+        finally:
+            default.graphsafe_set_state(before)
+        return graph
+
+
+class Lane:
+    """A level's own stream on a GPU, with a short queue, so that levels overlap and each goes at its own pace."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._ends: list[torch.cuda.Event] = []
+        if self.stream is not None:
+            self.stream.wait_stream(torch.cuda.current_stream(device))
+
+    def has_room(self) -> bool:
+        return len(self._ends) < 2 or self._ends[0].query()
+
+    def mark_step(self) -> None:
+        if self.stream is not None:
+            self._ends = [*self._ends[-1:], self.stream.record_event()]
