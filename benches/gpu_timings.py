@@ -1,13 +1,16 @@
 """The timings of gpu_check.py. Each case is recorded as it ends, and one that fails does not stop the others."""
 
 import functools
+import multiprocessing
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
+import bench_models
 import bench_parzen
 import bench_pyramid
 import numpy as np
@@ -19,34 +22,37 @@ from torch import Tensor
 
 import lapgan_fast as lf
 from lapgan_fast import export, runs
-from lapgan_fast.config import Layers
-from lapgan_fast.data.images import Images
-from lapgan_fast.training.duel import Duel
-from lapgan_fast.training.ranks import Team
 
 DEVICE = runs.default_device()
 REHEARSAL = DEVICE.type != "cuda"
 Cases = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
 
 
-def timed(jobs: dict[str, Job]) -> dict[str, Any]:
-    return {"seconds": race(jobs, rounds=1 if REHEARSAL else 5)[0]}
+def timed(jobs: dict[str, Job], rounds: int = 5) -> dict[str, Any]:
+    return {"seconds": race(jobs, rounds=1 if REHEARSAL else rounds)[0]}
+
+
+def graphed(job: Job) -> Job:
+    graph = torch.cuda.CUDAGraph()
+    job()
+    with torch.cuda.graph(graph):
+        job()
+    return graph.replay
 
 
 def pyramids() -> Cases:
-    def case(op: str, shape: str) -> dict[str, Any]:
-        torch.compiler.reset()
-        x = torch.rand((1, 3, 16, 16) if REHEARSAL else bench_pyramid.SHAPES[shape], device=DEVICE)
-        with torch.compiler.set_stance("force_eager") if REHEARSAL else nullcontext():
-            if op == "laplacian_loss":
-                return timed(bench_pyramid.loss_rivals(x))
-            return timed(bench_pyramid.rivals(op, x, libraries=False))
+    def case(op: str, shape: tuple[int, ...]) -> dict[str, Any]:
+        x = torch.rand((1, 3, 16, 16) if REHEARSAL else shape, device=DEVICE)
+        jobs = bench_pyramid.loss_rivals(x) if op == "laplacian_loss" else bench_pyramid.rivals(op, x, libraries=False)
+        if not REHEARSAL and op.startswith("laplacian"):
+            jobs |= {f"{name}, in a graph": graphed(jobs[name]) for name in ("ours", "torch.compile")}
+        return timed(jobs)
 
-    # The targets' own cases come first, in case compiling the rivals uses up the time.
-    shapes = ["128x3x32x32", "8x3x1024x1024", "16x3x256x256", "1080p", "128x3x64x64"]
-    cases = [(op, shapes[1]) for op in ("pyr_down", "pyr_up", "reconstruct")]
-    for op, shape in cases + [(op, shape) for shape in shapes for op in ("laplacian_pyramid", "laplacian_loss")]:
-        yield f"{op}[{shape}]", functools.partial(case, op, shape)
+    for op in ("pyr_down", "pyr_up"):  # far larger than the cache
+        yield f"{op}[32x3x1024x1024]", functools.partial(case, op, (32, 3, 1024, 1024))
+    for op in ("laplacian_pyramid", "laplacian_loss"):
+        for name, shape in bench_pyramid.SHAPES.items():
+            yield f"{op}[{name}]", functools.partial(case, op, (7, 3, 333, 411) if name == "odd" else shape)
 
 
 def smooth_images(count: int) -> Tensor:
@@ -62,7 +68,9 @@ def parzen() -> Cases:
 
     def dense(sigmas: list[float], tf32: bool) -> Tensor:
         torch.backends.cuda.matmul.allow_tf32 = tf32
-        return parzen_peers.dense_torch(x, y, sigmas)
+        result = parzen_peers.dense_torch(x, y, sigmas)
+        torch.backends.cuda.matmul.allow_tf32 = False
+        return result
 
     def sweep(sigmas: list[float]) -> dict[str, Any]:
         rivals = {name: functools.partial(dense, sigmas, name == "TF32") for name in ("TF32", "float32")}
@@ -88,38 +96,48 @@ def parzen() -> Cases:
     yield "parzen, other calls", others
 
 
-def training(path: str) -> Cases:
-    """The rival is the same nets in float32, on pyramids in plain torch."""
-    np.save(path, pixels := export.to_bytes(smooth_images(2000)))
-    facts = {"classes": [], "class_counts": [], "training_images": len(pixels), "fingerprint": ""}
+def models() -> Cases:
+    settings = {"batch_size": 4} if REHEARSAL else {}
 
-    def case(preset: str) -> dict[str, Any]:
-        jobs = {}
-        for name, precision in (("ours", "auto"), ("plain", "float32")):
-            settings = {"precision": precision} | ({"batch_size": 4} if REHEARSAL else {})
-            config = Layers(preset, None, settings).resolve((3, 32, 32), **facts)
-            duel = Duel(config, 0, Images(pixels), DEVICE, Team())
-            cascade = lf.Cascade(config, [runs.Level(config, index) for index in range(len(config.levels))]).to(DEVICE)
-            pair = {
-                "step": functools.partial(duel.step, 0),
-                "sample": functools.partial(cascade.sample, 1 if REHEARSAL else 2048),
-            }
-            jobs |= {
-                f"{what}, {name}": job if name == "ours" else lf.backend("reference")(job) for what, job in pair.items()
-            }
-        return timed(jobs)
+    def training(preset: str) -> dict[str, Any]:
+        return timed(bench_models.training_rivals(bench_models.configured(preset, **settings)))
 
-    for preset in ("default", "cifar10-paper"):
-        yield f"training[{preset}]", functools.partial(case, preset)
+    def sampling(preset: str) -> dict[str, Any]:
+        return timed(bench_models.sampling_rivals(bench_models.configured(preset), 1 if REHEARSAL else 50_000), 3)
+
+    for preset in bench_models.PRESETS:
+        yield f"training[{preset}]", functools.partial(training, preset)
+        yield f"sampling[{preset}]", functools.partial(sampling, preset)
 
 
-if __name__ == "__main__":
-    failed = False
-    for name, case in {"pyramids": pyramids, "parzen": parzen, "training": training}[sys.argv[1]](*sys.argv[2:]):
+def run(group: str, only: int | None = None) -> bool:
+    """Whether all cases ran. With `only`, that case runs to fill the compilers' caches, and is not recorded."""
+    cases, passed = list(GROUPS[group]()), True
+    for name, case in cases if only is None else cases[only : only + 1]:
         try:
-            record(name, figures := case())
-            print(name, {rival: f"{1000 * time:.3f} ms" for rival, time in figures["seconds"].items()}, flush=True)
+            with torch.compiler.set_stance("force_eager") if REHEARSAL else nullcontext():
+                figures = case()
+            torch.compiler.reset()
+            if only is None:
+                record(name, figures)
+                print(name, {rival: f"{1e3 * time:.3f} ms" for rival, time in figures["seconds"].items()}, flush=True)
         except Exception:
             traceback.print_exc()
-            failed = True
-    sys.exit(failed)
+            passed = False
+    return passed
+
+
+def compile_all() -> bool:
+    """Compiling the rivals takes far longer than timing them, and many can compile at once."""
+    cases = [(group, index) for group in ("models", "pyramids") for index, _ in enumerate(GROUPS[group]())]
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 12), multiprocessing.get_context("spawn")) as pool:
+        return all([*pool.map(run, *zip(*cases))])
+
+
+GROUPS = {"pyramids": pyramids, "parzen": parzen, "models": models}
+
+if __name__ == "__main__":
+    if sys.argv[1] == "images":
+        np.save(sys.argv[2], export.to_bytes(smooth_images(2000)))
+    else:
+        sys.exit(not (compile_all() if sys.argv[1] == "compile" else run(sys.argv[1])))

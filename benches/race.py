@@ -22,9 +22,10 @@ BURST_SECONDS = 0.04
 PEERS = ("torch", "triton", "numpy", "opencv-python-headless", "kornia", "kornia-rs", "faiss-cpu", "pykeops")
 
 
-def timed(job: Job) -> tuple[float, Any]:
+def timed(job: Job, calls: int = 1) -> tuple[float, Any]:
     start = time.perf_counter()
-    result = job()
+    for _ in range(calls):
+        result = job()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - start, result
@@ -33,7 +34,8 @@ def timed(job: Job) -> tuple[float, Any]:
 def race(jobs: Mapping[str, Job], rounds: int = 7, warm_up: bool = True) -> tuple[dict[str, float], dict[str, Any]]:
     """The median seconds and the last result of each job, the jobs taking turns.
 
-    A turn is a burst of calls, so that no job is judged while its rival's threads still spin.
+    A turn is a burst of calls, so that no job is judged while its rival's threads still spin. On a GPU all but
+    the first calls of a turn are queued without waiting, as they are in a training loop.
     """
     results = {name: job() for name, job in jobs.items()} if warm_up else {}
     medians: dict[str, list[float]] = {name: [] for name in jobs}
@@ -42,8 +44,9 @@ def race(jobs: Mapping[str, Job], rounds: int = 7, warm_up: bool = True) -> tupl
             burst: list[float] = []
             while sum(burst) < BURST_SECONDS or (len(burst) < 3 and burst[0] < 0.1):
                 results[name] = None
-                seconds, results[name] = timed(job)
-                burst.append(seconds)
+                calls = max(1, int(BURST_SECONDS / 4 / burst[0])) if burst and torch.cuda.is_initialized() else 1
+                seconds, results[name] = timed(job, calls)
+                burst += [seconds / calls] * calls
             medians[name].append(statistics.median(burst[len(burst) // 3 :]))
     return {name: statistics.median(times) for name, times in medians.items()}, results
 

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+NO_COST = tl.constexpr(2.0**127)  # of a pair that is no candidate. Bits added to an infinity would make it a NaN.
+
 
 @triton.jit
 def screen(
@@ -58,7 +60,7 @@ def dense(
         norms = distance
     lower, excess = distance - worst * norms - 1e-30, likely * norms - relative * distance
     trusted = _judge(distance, lower, excess, judged, QUERIES, SAMPLES)
-    if judged[9] is not None:
+    if judged[8] is not None:
         tl.store(place, tl.where(trusted, distance, float("inf")), own)
 
 
@@ -92,8 +94,8 @@ def _judge(
     b, c = judged[3], judged[4]  # [samples], or both None
     skip = judged[5]  # [queries] or None
     limits = judged[6]  # [sigmas, 3, queries]: distance per nat, reach, and allowed excess
-    best_cost, best_index = judged[7], judged[8]  # Either [queries, bands]: each band's most promising sample...
-    doubtful = judged[9]  # ...or [queries, words]: a bit for each pair that may matter and cannot be trusted.
+    best = judged[7]  # Either [queries, bands]: each band's least cost, with its sample in the lowest bits...
+    doubtful = judged[8]  # ...or [queries, words]: a bit for each pair that may matter and cannot be trusted.
     band, own_i, _ = _positions(queries, QUERIES, SAMPLES)
     i, j, counts = _tile(judged, QUERIES, SAMPLES)
     if skip is not None:
@@ -104,10 +106,10 @@ def _judge(
         cost = estimate
         if b is not None:
             cost = scale * estimate - offset * tl.load(limits + i)[:, None]
-        least, column = tl.min(tl.where(counts & (cost == cost), cost, float("inf")), 1, return_indices=True)
-        place = i * tl.cdiv(samples, SAMPLES) + band
-        tl.store(best_cost + place, least, own_i < queries)
-        tl.store(best_index + place, band * SAMPLES + column, own_i < queries)
+        cost = tl.where(counts & (tl.abs(cost) < NO_COST), cost, NO_COST).to(tl.float32)
+        tagged = cost.to(tl.int32, bitcast=True) & -SAMPLES | tl.arange(0, SAMPLES)[None, :]
+        least = tl.min(tagged.to(tl.float32, bitcast=True), 1)
+        tl.store(best + i * tl.cdiv(samples, SAMPLES) + band, least, own_i < queries)
     else:
         settled = tl.full((QUERIES, SAMPLES), 1, tl.int1)
         for s in range(sigmas):

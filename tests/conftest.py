@@ -58,6 +58,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr("lapgan_fast.parzen.gpu._ROW_TILE", 2**15)
     if name == "triton":  # Small planes then go in strips too, while the cuda back end takes them row by row.
         monkeypatch.setattr("lapgan_fast.pyramid.gpu._ENOUGH_PROGRAMS", 1)
+        monkeypatch.setattr("lapgan_fast.parzen.gpu.PLANNING_COST", 0)
     with ExitStack() as stack:
         stack.enter_context(lf.backend(name))
         if name == "cpu":

@@ -14,7 +14,7 @@ def distances(x, y):
 def terms(x, y, sigma, log_weights=None):
     """The log of each mixture term [M, N], and its exponent."""
     sigma = torch.as_tensor(sigma, dtype=torch.float64)
-    log_weights = torch.zeros(len(y)) if log_weights is None else log_weights
+    log_weights = torch.zeros(len(y), device=y.device) if log_weights is None else log_weights
     exponent = distances(x, y) / (2 * sigma**2)
     volume = x[0].numel() * (sigma * math.sqrt(2 * math.pi)).log()
     return log_weights.double().log_softmax(0) - exponent - volume, exponent

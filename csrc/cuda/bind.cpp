@@ -30,7 +30,7 @@ std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vecto
   Index kept = 0, between = 0;
   for (int s = 0; s < static_cast<int>(layout.slots.size()); ++s) {
     const Slot& slot = layout.slots[s];
-    if (slot.height * slot.width > kSharedBytes) return {};
+    if (slot.height * slot.width > kSharedBytes || slot.width * layout.channels > INT32_MAX) return {};
     const bool read = std::any_of(steps.begin(), steps.end(),
                                   [&](const PlaneStep& step) { return step.source == s || step.base == s; });
     const bool shared = read && s >= layout.inputs;

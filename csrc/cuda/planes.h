@@ -11,7 +11,7 @@ namespace lf::LF_ISA {
 template <class T>
 class Plane {
  public:
-  LF_INLINE Plane(const PlaneProgram& program, Index block, int thread, int threads, T* shared)
+  LF_INLINE Plane(const PlaneProgram& program, int block, int thread, int threads, T* shared)
       : program_(program), block_(block), thread_(thread), threads_(threads), shared_(shared) {}
 
   template <class Barrier>
@@ -37,83 +37,108 @@ class Plane {
   }
 
  private:
+  // An operand's part of this block's plane.
   struct View {
-    const PlaneSlot* slot;  // null for an operand that the step does not have
-    Index start;
+    void* data;  // null for scratch
+    Index start, row_stride;
+    int shared, width;
+    DType dtype;
   };
 
+  // An operand that the step lacks gets the first slot, and is never used.
   LF_INLINE View view(int index) const {
-    if (index < 0) return {nullptr, 0};
-    const PlaneSlot& slot = program_.slots[index];
-    const Index plane = block_ / program_.channels;
-    return {&slot, plane / program_.inner * slot.outer_stride + plane % program_.inner * slot.inner_stride +
-                       block_ % program_.channels};
+    const PlaneSlot& slot = program_.slots[max(index, 0)];
+    const Index start = outer_ * slot.outer_stride + inner_ * slot.inner_stride + channel_;
+    return {slot.data, start, slot.row_stride, slot.shared, slot.width, slot.dtype};
   }
 
-  LF_INLINE Index offset(View view, int row, int column) const {
-    return view.start + row * view.slot->row_stride + column * program_.channels;
+  // The usual type is told from the others by one comparison.
+  template <class F>
+  static LF_INLINE void typed(const View& view, const F& f) {
+    if (view.dtype == kDType<T>) return f(static_cast<T*>(view.data) + view.start);
+    with_type(view.dtype, [&](auto* tag) { f(static_cast<decltype(tag)>(view.data) + view.start); });
   }
 
-  LF_INLINE T read(View view, int row, int column) const {
-    const PlaneSlot& slot = *view.slot;
-    if (slot.shared >= 0) return shared_[slot.shared + row * slot.width + column];
+  LF_INLINE T read(const View& view, int row, int column) const {
+    if (view.shared >= 0) return shared_[view.shared + row * view.width + column];
     T value = 0;
-    with_type(slot.dtype,
-              [&](auto* tag) { value = value_of(static_cast<decltype(tag)>(slot.data)[offset(view, row, column)]); });
+    typed(view, [&](auto* data) { value = value_of(data[row * view.row_stride + column * program_.channels]); });
     return value;
   }
 
   // Later steps see the value as it was stored, just as they would on the other back ends.
   LF_INLINE void write(View view, int row, int column, T value) const {
-    const PlaneSlot& slot = *view.slot;
-    with_type(slot.dtype, [&](auto* tag) {
-      std::remove_pointer_t<decltype(tag)> stored;
+    if (!view.data) view.start = 0;
+    typed(view, [&](auto* data) {
+      std::remove_pointer_t<decltype(data)> stored;
       assign(stored, program_.round ? static_cast<T>(saturated<decltype(stored)>(static_cast<int>(value))) : value);
-      if (slot.data) static_cast<decltype(tag)>(slot.data)[offset(view, row, column)] = stored;
-      if (slot.shared >= 0) shared_[slot.shared + row * slot.width + column] = value_of(stored);
+      if (view.data) data[row * view.row_stride + column * program_.channels] = stored;
+      if (view.shared >= 0) shared_[view.shared + row * view.width + column] = value_of(stored);
     });
   }
 
-  template <class Input>
-  static LF_INLINE T mixed(const PlaneAxis& axis, int output, const Input& input) {
+  // The first taps are all loaded before any is used, so that their waits overlap.
+  template <class Stored, class Stride>
+  static LF_INLINE T mixed(const PlaneAxis& axis, int output, const Stored* line, Stride stride) {
+    constexpr int kAtOnce = 5;
     const T* weights = static_cast<const T*>(axis.weights) + output * axis.width;
-    const int first = axis.spans[2 * output], length = axis.spans[2 * output + 1];
-    T sum = 0;
-    for (int k = 0; k < length; ++k) sum += weights[k] * input(first + k);
+    const int length = axis.spans[2 * output + 1];
+    line += axis.spans[2 * output] * stride;
+    T shares[kAtOnce], values[kAtOnce], sum = 0;
+    for (int k = 0; k < kAtOnce; ++k)
+      shares[k] = k < length ? weights[k] : 0, values[k] = k < length ? value_of(line[k * stride]) : 0;
+    for (int k = 0; k < kAtOnce; ++k) sum += shares[k] * values[k];
+    for (int k = kAtOnce; k < length; ++k) sum += weights[k] * value_of(line[k * stride]);
     return sum;
+  }
+
+  // Calls f(row, column) for this thread's share of a plane, with no division in the loop.
+  template <class F>
+  LF_INLINE void for_share(int height, int width, const F& f) const {
+    const int down = threads_ / width, across = threads_ - down * width;
+    for (int row = thread_ / width, column = thread_ - row * width; row < height;) {
+      f(row, column);
+      row += down, column += across;
+      if (column >= width) column -= width, ++row;
+    }
   }
 
   LF_INLINE void mix_rows(const PlaneStep& step) const {
     const View source = view(step.source);
-    const int width = source.slot->width;
-    for (int at = thread_; at < step.rows.outputs * width; at += threads_)
-      shared_[program_.between + at] =
-          mixed(step.rows, at / width, [&](int row) { return read(source, row, at % width); });
+    const auto mix = [&](const auto* data, auto row_stride, int column_stride) {
+      for_share(step.rows.outputs, source.width, [&](int row, int column) {
+        shared_[program_.between + row * source.width + column] =
+            mixed(step.rows, row, data + column * column_stride, row_stride);
+      });
+    };
+    if (source.shared >= 0) return mix(shared_ + source.shared, source.width, 1);
+    typed(source, [&](auto* data) { mix(data, source.row_stride, program_.channels); });
   }
 
   LF_INLINE void finish(const PlaneStep& step, T gain) {
     const View source = view(step.source), base = view(step.base), mask = view(step.mask), target = view(step.target);
     const T a = static_cast<T>(step.a) * gain, b = static_cast<T>(step.b) * gain;
     T magnitudes = 0;
-    for (int at = thread_; at < step.rows.outputs * step.columns.outputs; at += threads_) {
-      const int row = at / step.columns.outputs, column = at % step.columns.outputs;
-      const int line = program_.between + row * source.slot->width;
+    for_share(step.rows.outputs, step.columns.outputs, [&](int row, int column) {
+      const T added = step.base >= 0 ? read(base, row, column) : 0;
       T value = step.identity ? read(source, row, column)
-                              : mixed(step.columns, column, [&](int x) { return shared_[line + x]; });
+                              : mixed(step.columns, column, shared_ + program_.between + row * source.width, 1);
       value = b * (program_.round ? round_half_up(value) : value);
-      if (base.slot) value += a * read(base, row, column);
+      if (step.base >= 0) value += a * added;
       if (step.score) {
-        const T share = mask.slot ? read(mask, row, column) : 1;
+        const T share = step.mask >= 0 ? read(mask, row, column) : 1;
         if (share != 0) magnitudes += max(share * value, -share * value);
         value = value > 0 ? share : value < 0 ? -share : 0;
       }
-      if (target.slot) write(target, row, column, value);
-    }
+      if (step.target >= 0) write(target, row, column, value);
+    });
     score_ += step.weight * magnitudes;
   }
 
   const PlaneProgram& program_;
-  const Index block_;
+  const int block_;
+  const int channel_ = block_ % program_.channels, plane_ = block_ / program_.channels;
+  const int outer_ = plane_ / program_.inner, inner_ = plane_ % program_.inner;
   const int thread_, threads_;
   T* const shared_;
   double score_ = 0;

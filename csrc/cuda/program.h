@@ -35,7 +35,8 @@ struct PlaneProgram {
   PlaneStep steps[kMostSteps];
   PlaneSlot slots[kMostSlots];
   int step_count, external;
-  Index blocks, inner, channels;
+  Index blocks;
+  int inner, channels;
   int between;  // where the result of a step's first pass goes
   int shared_bytes;
   bool wide, round;

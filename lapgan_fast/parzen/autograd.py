@@ -127,7 +127,10 @@ class _Gradient(torch.autograd.Function):
             formula = functools.partial(_pair_gradients, ctx.call.state[2][:, i], list(given))
             (found,) = torch.func.vjp(formula, gathered)[1](gathered_seeds)
             for position in needed:
-                results[position].index_add_(*index[position], found[position])
+                # On a GPU, index_add_ would use atomics, and its bits would vary.
+                dimension, rows = index[position]
+                added = found[position].movedim(dimension, 0)
+                results[position].movedim(dimension, 0).index_put_((rows,), added, accumulate=True)
         return None, None, *(results[p].to(inputs[p].dtype) if p in results else None for p in range(7))
 
 

@@ -32,8 +32,8 @@ def fit(kernels: Any, rows: Tensor, centre: Tensor, width: int, iterations: int)
     count = width - 2
     directions = centred[torch.arange(count, device=rows.device) * len(rows) // count]
     for _ in range(iterations):
-        scores = kernels.product(centred, None, _unit_rows(directions))[0].T.contiguous()
-        directions = _orthonormal(kernels, kernels.product(_unit_rows(scores), None, centred.T)[0])
+        scores = kernels.rough_product(centred, _unit_rows(directions)).T.contiguous()
+        directions = _orthonormal(kernels, kernels.rough_product(_unit_rows(scores), centred.T))
     blank = directions.new_zeros(1, rows.shape[1])
     return torch.cat([directions[: HEAD - 1], blank, directions[HEAD - 1 :], blank])
 

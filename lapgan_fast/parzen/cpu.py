@@ -10,6 +10,7 @@ from lapgan_fast.parzen.plan import Job, Method, Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest, merge
 
 SCREEN_ERROR = 320 * 2**-24  # of a float32 dot product of codes, relative to the norms
+PLANNING_COST = 0  # in multiply-adds, beyond the work that grows with the job
 _SLICE = 256  # kSlice in csrc/parzen/product.h
 
 
@@ -39,6 +40,11 @@ def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor,
         _matrix(left), centre_address, _matrix(right), out.data_ptr(), norms.data_ptr(), torch.get_num_threads()
     )
     return out, norms
+
+
+def rough_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T, where a few digits are enough."""
+    return product(left, None, right)[0]
 
 
 def invert_cholesky(gram: Tensor) -> Tensor:

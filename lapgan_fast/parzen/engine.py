@@ -85,10 +85,10 @@ class Engine:
         rows = self._pilot[1]
         rows = rows[:: max(1, len(rows) // 256)].double()
         mean = rows.mean(0)
-        spread = torch.linalg.vector_norm(rows - mean, dim=1).median().item() / math.sqrt(rows.shape[1])
-        if not mean.isfinite().all():
+        spread = torch.linalg.vector_norm(rows - mean, dim=1).cpu().median().item() / math.sqrt(rows.shape[1])
+        if not math.isfinite(largest := torch.linalg.vector_norm(mean, torch.inf).item()):
             require_finite(self.samples)
-        self._in_range = (spread == 0 or 1e-9 < spread < 1e9) and mean.abs().max().item() < 1e12
+        self._in_range = (spread == 0 or 1e-9 < spread < 1e9) and largest < 1e12
         # Flat images would make all of a product's terms equal, and their roundings add up instead of cancelling.
         jitter = torch.arange(len(mean), dtype=mean.dtype, device=mean.device).square().sin()
         centre = mean + 0.02 * spread * jitter
@@ -104,10 +104,9 @@ class Engine:
     def _fit(self, width: int) -> None:
         if self._basis is None:
             rows = self.samples[_spaced(len(self.samples), min(_FITTED, 12 * width), self.samples.device)]
-            self._basis = bound.fit(self.kernels, rows, self.centre, width, iterations=2)
-            if not self._basis.isfinite().all():
-                require_finite(self.samples)
-                self._basis = torch.zeros_like(self._basis)  # An outlier overflowed. No basis is a valid one.
+            basis = bound.fit(self.kernels, rows, self.centre, width, iterations=2)
+            # An outlier may have overflowed, and no basis is a valid one. Refining finds a sample that is not finite.
+            self._basis = torch.where(basis.sum().isfinite(), basis, 0)
 
     def _encode(self, rows: Tensor) -> Codes:
         assert self._basis is not None
@@ -120,6 +119,14 @@ class Engine:
             return fallback
         if self.prepared and len(x) <= plan.FEW_QUERIES:
             return Method.SCREEN
+        if not self.prepared and len(x) * self.samples.numel() < self.kernels.PLANNING_COST:
+            return fallback
+        # A GPU makes the codes while the host prepares the probe. On a CPU a rough basis comes first: it tells in
+        # milliseconds whether a good one is worth fitting.
+        rough_first = not (self.prepared or x.is_cuda)
+        if not rough_first:
+            self._fit(width)
+            self._keep_codes()
 
         # A few queries against the pilot. Its best terms are lower than the real ones, so this overstates what passes.
         chosen, (j, pilot) = _spaced(len(x), 16, x.device), self._pilot
@@ -131,19 +138,21 @@ class Engine:
         cutoff = terms.of_pairs(chosen[None], j[:, None], distance).topk(2, dim=1).values[:, 1:] - window
 
         def passing(x_codes: Codes, y_codes: Codes) -> list[float]:
-            bounds = bound.lower_bounds(self.kernels, x_codes, y_codes)
-            passed = [(terms.of_pairs(chosen[None], j[:, None], lower) >= cutoff).any(0) for lower in bounds]
-            return [int(mask.sum()) / mask.numel() for mask in passed]
+            bounds = torch.stack(bound.lower_bounds(self.kernels, x_codes, y_codes))
+            passed = (terms.of_pairs(chosen[None, None], j[:, None], bounds) >= cutoff[:, None]).any(0)
+            return [count / passed[0].numel() for count in passed.sum((1, 2)).tolist()]
 
-        if not self.prepared:  # A rough basis tells in milliseconds whether a good one is worth fitting.
+        if rough_first:
             rough = bound.fit(self.kernels, pilot[::4], self.centre, 2 * bound.HEAD, iterations=1)
             if passing(*(bound.encode(self.kernels, rows, self.centre, rough) for rows in (probes, pilot)))[1] > 0.75:
                 return fallback
-        self._fit(width)
-        past_head, past_tail = passing(
-            self._encode(probes), self._codes.part(j) if self.prepared and self._codes else self._encode(pilot)
-        )
-        return Method.SCREEN if plan.screening_pays(past_head, past_tail, width, x.shape[1]) else fallback
+            self._fit(width)
+        shares = passing(self._encode(probes), self._codes.part(j) if self._codes else self._encode(pilot))
+        return Method.SCREEN if plan.screening_pays(shares[0], shares[1], width, x.shape[1]) else fallback
+
+    def _keep_codes(self) -> None:
+        if self._codes is None and len(self.samples) <= _KEPT_CODES:
+            self._codes = self._encode(self.samples)
 
     def plan(self, x: Tensor, terms: Terms, tol: float | None) -> Queries:
         """With no tol, for neighbours, whose window is zero."""
@@ -172,8 +181,7 @@ class Engine:
         x_codes = y_codes = None
         if chosen.method == Method.SCREEN:
             x_codes = self._encode(queries.x if queries.x.stride(1) == 1 else queries.x.contiguous())
-            if self._codes is None and len(self.samples) <= _KEPT_CODES:
-                self._codes = self._encode(self.samples)
+            self._keep_codes()
         for columns in slices(len(self.samples), size[1]):
             y = self.samples[columns]
             if x_codes:

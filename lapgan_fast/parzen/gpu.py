@@ -19,9 +19,11 @@ from lapgan_fast.sums import reduce_runs, runs
 
 # float16 rounds each factor to 10 bits after the point, and the accumulator rounds toward zero.
 SCREEN_ERROR = 2 * 2**-11 + 2**-12
+# Multiply-adds that a dense product gets through while the host plans a screen.
+PLANNING_COST = 3e11
 
 _SCREEN = {"QUERIES": 128, "SAMPLES": 64, "num_warps": 8, "num_stages": 3}
-_PRODUCT = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 2}
+_PRODUCT = {"ROWS": 128, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 3}
 _DENSE = {"SAMPLES": 32, "QUERIES": 32, "num_warps": 4}
 _ROW_TILE = 1024  # values of pairs that one program refines or pulls at a time
 _MOST_LISTED = 2**24  # refined pairs that are held at once, with up to four terms each
@@ -42,10 +44,16 @@ def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor,
     left, right = left if left.stride(1) == 1 else left.contiguous(), right.contiguous()
     out, norms = right.new_empty(len(left), len(right)), right.new_empty(len(left), dtype=torch.float64)
     programs = cdiv(len(left), _PRODUCT["ROWS"]) * cdiv(len(right), _PRODUCT["COLUMNS"])
-    operands = (left, None if centre is None else centre.to(right.dtype), right, out, norms)
+    high, low = right.new_empty(2, *right.shape)
+    launch.launch(distances.split, cdiv(right.numel(), 1024), left.device, right, high, low, right.numel(), BLOCK=1024)
+    operands = (left, None if centre is None else centre.to(right.dtype), high, low, out, norms)
     sizes = (len(left), *right.shape, left.stride(0))
     launch.launch(distances.product, programs, left.device, *operands, *sizes, **_PRODUCT)
     return out, norms
+
+
+def rough_product(left: Tensor, right: Tensor) -> Tensor:
+    return (left @ right.T).float()
 
 
 def invert_cholesky(gram: Tensor) -> Tensor:
@@ -138,14 +146,13 @@ class _Scan:
         job, bands = self.job, cdiv(len(self.job.y), self.shape["SAMPLES"])
         if self.method == Method.STREAM or (self.method == Method.DIRECT and self.trusting) or bands < k:
             return job.floor
-        cost = job.x.new_empty(len(job.x), bands, dtype=torch.float32 if self.tile is None else job.plan.real)
-        index = torch.empty_like(cost, dtype=torch.int32)
-        self._look(job.floor, cost, index, None)
+        cost, width = job.x.new_empty(len(job.x), bands, dtype=torch.float32), self.shape["SAMPLES"]
+        self._look(job.floor, cost, None)
         cost, band = cost.topk(min(bands, 2 * k + 1), largest=False, sorted=False)
-        j = index.gather(1, band).clamp(max=len(job.y) - 1).long()
+        j = torch.add(cost.view(torch.int32) & width - 1, band, alpha=width).clamp(max=len(job.y) - 1)
         i = torch.arange(len(job.x), device=j.device)[:, None].expand_as(j)
         terms = job.terms.of_pairs(i, j, _refine(job.x, job.y, i.reshape(-1), j.reshape(-1)).view_as(j))
-        terms = terms.masked_fill(cost.isinf() | terms.isnan(), -torch.inf)
+        terms = terms.masked_fill((cost >= parzen.NO_COST.value) | terms.isnan(), -torch.inf)
         return torch.maximum(job.floor, terms.amax(2) if k == 1 else terms.topk(k).values[..., -1])
 
     def _doubtful(self, floor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -159,7 +166,7 @@ class _Scan:
                 yield pair // len(job.y), pair % len(job.y)
             return
         words = job.x.new_empty(len(job.x), cdiv(len(job.y), 32), dtype=torch.int32)
-        self._look(floor, None, None, words)
+        self._look(floor, None, words)
         bits = torch.arange(32, dtype=torch.int32, device=device)
         for marked in words.view(-1).nonzero()[:, 0].split(most // 32):
             which, bit = (words.view(-1)[marked][:, None] >> bits & 1).nonzero(as_tuple=True)

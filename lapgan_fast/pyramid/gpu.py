@@ -17,9 +17,9 @@ from lapgan_fast.pyramid.filters import Table
 from lapgan_fast.pyramid.layout import Layout, Runner
 from lapgan_fast.pyramid.programs import ABSENT, Step
 
-_TILE, _WARPS = 256, 4
-_LONGEST_STRIP = 16
-_ENOUGH_PROGRAMS = 2048  # to fill a large GPU; strips are shortened until there are this many
+_TILE, _WARPS = 128, 1
+_LONGEST_STRIP = 8
+_ENOUGH_PROGRAMS = 4096  # to fill a large GPU; strips are shortened until there are this many
 _MOST_KEPT_TAPS = 7
 
 
@@ -53,7 +53,7 @@ def _triton_step(layout: Layout, step: Step) -> launch.Repeated:
     strides = [stride for slot in slots for stride in ((0, 0, 0) if slot == ABSENT else layout.slots[slot][3:])]
     limits = torch.iinfo(layout.slots[step.target].dtype) if layout.rounds else None
     across = _TILE if width > _TILE // 2 and not layout.wide else 32
-    lanes, tiles_across = (128 if layout.wide else _TILE) // across, cdiv(width, across)
+    lanes, tiles_across = (64 if layout.wide else _TILE) // across, cdiv(width, across)
     strip = max(1, min(_LONGEST_STRIP, height, planes * height * tiles_across // (lanes * _ENOUGH_PROGRAMS)))
     return launch.Repeated(
         pyramid.step,

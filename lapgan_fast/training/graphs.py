@@ -1,6 +1,7 @@
 """A training step as one CUDA graph. Small nets spend their time on launches, and a replay is a single launch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -58,6 +59,9 @@ class Lane:
         self._ends: list[torch.cuda.Event] = []
         if self.stream is not None:
             self.stream.wait_stream(torch.cuda.current_stream(device))
+
+    def entered(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
     def has_room(self) -> bool:
         return len(self._ends) < 2 or self._ends[0].query()

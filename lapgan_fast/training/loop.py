@@ -185,7 +185,7 @@ def train_together(loops: Sequence[LevelLoop], budget: Budget) -> None:
         }
         while running:
             for lane in [lane for lane in running if lane.has_room()]:
-                with nullcontext() if lane.stream is None else torch.cuda.stream(lane.stream):
+                with lane.entered():
                     if next(running[lane], lane) is lane:
                         del running[lane]
                 lane.mark_step()

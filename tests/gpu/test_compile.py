@@ -31,7 +31,7 @@ def describe(kernel, arguments, keywords):
     parameters, constants, divisible = inspect.signature(kernel.fn).parameters, {}, []
 
     unspecialised, unaligned = (
-        getattr(kernel, "kwargs", None) and kernel.kwargs.get(key) or getattr(kernel, key, None) or ()
+        (getattr(kernel, "kwargs", None) and kernel.kwargs.get(key)) or getattr(kernel, key, None) or ()
         for key in ("do_not_specialize", "do_not_specialize_on_alignment")
     )
 
@@ -90,7 +90,7 @@ def parzen_calls(monkeypatch):
             lf.nearest((9 * x).to(dtype), (9 * y).to(dtype))
     lf.parzen_mean(x[:1, :1], x[:1, :1], 1)
     lf.parzen_conditional(x[:2], y.view(2, 16, -1), 1)
-    return {"product", "refine", "pull", "screen", "dense", "fold"}
+    return {"split", "product", "refine", "pull", "screen", "dense", "fold"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

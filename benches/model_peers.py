@@ -1,0 +1,137 @@
+"""Training and sampling as they are usually written in PyTorch, with our nets and batch sizes."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, softplus
+from torch.utils.data import DataLoader, Dataset
+
+from lapgan_fast import nets
+from lapgan_fast.cascade import Cascade
+from lapgan_fast.config import Config
+from lapgan_fast.data.images import Images
+from lapgan_fast.training.duel import Duel, uses_bfloat16
+
+
+class Style:
+    """Plain is float32, eager and channels-first. Tuned adds channels-last, torch.compile, and bfloat16 if it helps."""
+
+    def __init__(self, tuned: bool, device: torch.device) -> None:
+        self.tuned, self.device = tuned, device
+        self.layout = torch.channels_last if tuned else torch.contiguous_format
+
+    def net(self, module: nn.Module) -> Any:
+        module = copy.deepcopy(module).to(memory_format=self.layout)  # type: ignore[call-overload]
+        return torch.compile(module, dynamic=False) if self.tuned else module
+
+    def run(self, net: Any, *arguments: Any) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, self.tuned and uses_bfloat16("auto", self.device)):
+            return net(*arguments).float()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in () if self.tuned else (nets.default, nets.paper, nets.dcgan):
+                stack.enter_context(mock.patch.object(module, "channels_last", Tensor.contiguous))
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+            yield
+
+
+def enlarged(coarse: Tensor, config: Config, index: int) -> Tensor:
+    return interpolate(coarse, config.level_sizes[index], mode="bilinear", align_corners=config.filter == "lapgan")
+
+
+class Crops(Dataset):
+    def __init__(self, images: Images, crop: tuple[int, int]) -> None:
+        self.pixels, self.labels, self.crop = images.stored(slice(None)), images.label_tensor(), crop
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        image, (height, width) = self.pixels[index], self.crop
+        image = image[-height:, -width:] if index % 2 else image[:height, :width]
+        return image.permute(2, 0, 1) / 255, self.labels[index]  # type: ignore[index]
+
+
+class Trainer:
+    """One level, with the steps of `duel`."""
+
+    def __init__(self, duel: Duel, tuned: bool) -> None:
+        self.duel, self.style, settings = duel, Style(tuned, duel.device), duel.settings
+        self.generator, self.discriminator = self.style.net(duel.level.generator), self.style.net(duel.discriminator)
+        self.average = copy.deepcopy(duel.level.generator).requires_grad_(False)
+        options: dict[str, Any] = {"lr": settings.learning_rate, "fused": tuned or None}
+        kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.SGD
+        options |= {"betas": settings.betas} if settings.optimizer == "adam" else {"momentum": 0.5, "dampening": 0.5}
+        self.optimizers = [kind(net.parameters(), **options) for net in (self.discriminator, self.generator)]
+        loader = DataLoader(Crops(duel.batches.images, duel.config.crop), settings.batch_size, True, drop_last=True)
+        self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
+
+    def batch(self) -> list[Any]:
+        level, config, index = self.duel.level, self.duel.config, self.duel.index
+        images, labels = (tensor.to(self.duel.device) for tensor in next(self.batches))
+        for size in config.sizes[:index]:
+            images = interpolate(images, size, mode="area")
+        if level.spec.coarsest:
+            return [level.standardised(images), None, labels]
+        low = enlarged(interpolate(images, config.sizes[index], mode="area"), config, index)
+        return [level.standardised(images), level.standardised(low), labels]
+
+    def generated(self, real: Tensor, low: Tensor | None, labels: Tensor) -> Tensor:
+        band = self.style.run(self.generator, self.duel.level.noise(len(real)), low, labels)
+        return band if low is None else low + band
+
+    def update(self, which: int, loss: Tensor) -> None:
+        self.optimizers[which].zero_grad()
+        loss.backward()
+        self.optimizers[which].step()
+
+    def step(self) -> None:
+        settings, run = self.duel.settings, self.style.run
+        with self.style.applied():
+            real, *given = self.batch()
+            if settings.schedule == "paper":
+                half = len(real) // 2
+                with torch.no_grad():
+                    made = self.generated(*(None if x is None else x[half:] for x in (real, *given)))  # type: ignore[arg-type]
+                on_real, on_made = run(self.discriminator, torch.cat([real[:half], made]), *given).chunk(2)
+                real, *given = self.batch()
+                made = self.generated(real, *given)
+            else:
+                made = self.generated(real, *given)
+                on_real, on_made = (run(self.discriminator, images, *given) for images in (real, made.detach()))
+            self.update(0, softplus(-on_real).mean() + softplus(on_made).mean())
+            self.discriminator.requires_grad_(False)
+            loss = softplus(-run(self.discriminator, made, *given)).mean()
+            self.update(1, loss + settings.l1 * (made - real).abs().mean() if settings.l1 else loss)
+            self.discriminator.requires_grad_(True)
+        with torch.no_grad():
+            for mean, weight in zip(self.average.parameters(), self.generator.parameters()) if settings.average else ():
+                mean.lerp_(weight, 1 - settings.average)
+
+
+class Sampler:
+    def __init__(self, cascade: Cascade, tuned: bool) -> None:
+        self.cascade, self.style = cascade, Style(tuned, cascade.device)
+        self.generators = [self.style.net(level.generator).eval() for level in cascade.levels]
+
+    @torch.no_grad()
+    def sample(self, count: int) -> Tensor:
+        cascade, blocks = self.cascade, []
+        with self.style.applied():
+            for _ in range(0, count, cascade.block):
+                labels, images = torch.randint(len(cascade.classes), (cascade.block,), device=cascade.device), None
+                for index, level in reversed([*enumerate(cascade.levels)]):
+                    low = None if images is None else enlarged(images, cascade.config, index)
+                    given = None if low is None else level.standardised(low)
+                    band = self.style.run(self.generators[index], level.noise(cascade.block), given, labels)
+                    images = (level.mean if low is None else low) + band * level.deviation
+                blocks.append(images.clamp(0, 1))  # type: ignore[union-attr]
+        return torch.cat(blocks)[:count]
