@@ -14,8 +14,9 @@ cmake -S . -B "$build" -DLAPGAN_SANITIZE=$sanitizers -DLAPGAN_EMULATE_AVX512=ON 
   -DPython_EXECUTABLE="$(command -v python)" -Dpybind11_DIR="$(python -m pybind11 --cmakedir)" >/dev/null
 cmake --build "$build" --parallel "$(nproc)" >/dev/null
 # Python itself is not instrumented, so the runtime must be loaded first, and libstdc++ for it to see exceptions.
+# Nor are the thread pools of torch and OpenCV, which would look like races.
 LD_PRELOAD="$(g++ -print-file-name=$runtime) $(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-  TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 python - "$build"/_core*.so "$chosen" "${@:2}" <<'PYTHON'
+  TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 OPENCV_FOR_THREADS_NUM=1 python - "$build"/_core*.so "$chosen" "${@:2}" <<'PYTHON'
 import importlib.util, sys
 
 import pytest, torch

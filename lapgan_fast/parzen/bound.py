@@ -45,7 +45,7 @@ def _unit_rows(matrix: Tensor) -> Tensor:
 def _orthonormal(kernels: Any, matrix: Tensor) -> Tensor:
     rows = _unit_rows(matrix.double())
     gram = kernels.product(rows, None, rows)[0]
-    gram.diagonal().add_(1e-7)  # Far more than the rounding, so the norm stays under one even at a low rank.
+    gram.diagonal().add_(1e-9)  # More than the rounding, so the norm stays under one even at a low rank.
     return kernels.product(kernels.invert_cholesky(gram), None, rows.T)[0].float()
 
 

@@ -10,7 +10,7 @@ from lapgan_fast.parzen.plan import Job, Method, Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest, merge
 
 SCREEN_ERROR = 320 * 2**-24  # of a float32 dot product of codes, relative to the norms
-PLANNING_COST = 0  # in multiply-adds, beyond the work that grows with the job
+FIT_ITERATIONS = 2
 _SLICE = 256  # kSlice in csrc/parzen/product.h
 
 

@@ -104,7 +104,7 @@ class Engine:
     def _fit(self, width: int) -> None:
         if self._basis is None:
             rows = self.samples[_spaced(len(self.samples), min(_FITTED, 12 * width), self.samples.device)]
-            basis = bound.fit(self.kernels, rows, self.centre, width, iterations=2)
+            basis = bound.fit(self.kernels, rows, self.centre, width, self.kernels.FIT_ITERATIONS)
             # An outlier may have overflowed, and no basis is a valid one. Refining finds a sample that is not finite.
             self._basis = torch.where(basis.sum().isfinite(), basis, 0)
 
@@ -119,14 +119,11 @@ class Engine:
             return fallback
         if self.prepared and len(x) <= plan.FEW_QUERIES:
             return Method.SCREEN
-        if not self.prepared and len(x) * self.samples.numel() < self.kernels.PLANNING_COST:
-            return fallback
-        # A GPU makes the codes while the host prepares the probe. On a CPU a rough basis comes first: it tells in
-        # milliseconds whether a good one is worth fitting.
-        rough_first = not (self.prepared or x.is_cuda)
-        if not rough_first:
+        if self.kernels is not cpu:  # On a GPU a probe costs as much as the screen, so the screen is simply tried.
+            if not self.prepared and len(x) * self.samples.numel() < self.kernels.PLANNING_COST:
+                return fallback
             self._fit(width)
-            self._keep_codes()
+            return Method.SCREEN
 
         # A few queries against the pilot. Its best terms are lower than the real ones, so this overstates what passes.
         chosen, (j, pilot) = _spaced(len(x), 16, x.device), self._pilot
@@ -142,17 +139,13 @@ class Engine:
             passed = (terms.of_pairs(chosen[None, None], j[:, None], bounds) >= cutoff[:, None]).any(0)
             return [count / passed[0].numel() for count in passed.sum((1, 2)).tolist()]
 
-        if rough_first:
+        if not self.prepared:  # A rough basis tells in milliseconds whether a good one is worth fitting.
             rough = bound.fit(self.kernels, pilot[::4], self.centre, 2 * bound.HEAD, iterations=1)
             if passing(*(bound.encode(self.kernels, rows, self.centre, rough) for rows in (probes, pilot)))[1] > 0.75:
                 return fallback
-            self._fit(width)
+        self._fit(width)
         shares = passing(self._encode(probes), self._codes.part(j) if self._codes else self._encode(pilot))
         return Method.SCREEN if plan.screening_pays(shares[0], shares[1], width, x.shape[1]) else fallback
-
-    def _keep_codes(self) -> None:
-        if self._codes is None and len(self.samples) <= _KEPT_CODES:
-            self._codes = self._encode(self.samples)
 
     def plan(self, x: Tensor, terms: Terms, tol: float | None) -> Queries:
         """With no tol, for neighbours, whose window is zero."""
@@ -168,9 +161,9 @@ class Engine:
         method = Method.STREAM
         if self.kernels is not reference and len(x) and len(self.samples):
             window = 0.0 if tol is None else plan.make(method, wide, tol, terms, count).window
+            imprecise = tol is not None and not plan.float32_suffices(terms, tol, count)
             method = self._choose(x, terms, window)
-            wide = wide or (method != Method.STREAM and not self._float32_has_range())
-            wide = wide or (tol is not None and not plan.float32_suffices(terms, tol, count))
+            wide = wide or imprecise or (method != Method.STREAM and not self._float32_has_range())
         made = plan.make(method, wide, tol or 0.0, terms, count)
         return Queries(x, spoiled, terms, made._replace(window=0.0) if tol is None else made)
 
@@ -180,8 +173,9 @@ class Engine:
         centre = self.centre.to(chosen.real) if chosen.method == Method.DENSE else None
         x_codes = y_codes = None
         if chosen.method == Method.SCREEN:
+            if self._codes is None and len(self.samples) <= _KEPT_CODES:
+                self._codes = self._encode(self.samples)
             x_codes = self._encode(queries.x if queries.x.stride(1) == 1 else queries.x.contiguous())
-            self._keep_codes()
         for columns in slices(len(self.samples), size[1]):
             y = self.samples[columns]
             if x_codes:
@@ -196,6 +190,8 @@ class Engine:
         for attempt in (queries, queries._replace(plan=queries.plan._replace(real=torch.float64, relative=0.0))):
             try:
                 return attempt, run(attempt)
+            except plan.ScreenFailed:
+                return self._guarded(attempt._replace(plan=attempt.plan._replace(method=Method.DENSE)), run)
             except FloatingPointError:
                 pass
             require_finite(self.samples)

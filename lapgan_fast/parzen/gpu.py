@@ -4,6 +4,7 @@ A GPU cannot tighten a query's reach as it goes, so it looks twice: once for a p
 sets the reach, and once for the pairs within that reach.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from lapgan_fast.kernels import distances, launch, parzen
 from lapgan_fast.parzen.bound import HEAD, Codes
-from lapgan_fast.parzen.plan import Job, Method, Rounding
+from lapgan_fast.parzen.plan import Job, Method, Rounding, ScreenFailed
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest, merge
 from lapgan_fast.sums import reduce_runs, runs
 
@@ -21,9 +22,10 @@ from lapgan_fast.sums import reduce_runs, runs
 SCREEN_ERROR = 2 * 2**-11 + 2**-12
 # Multiply-adds that a dense product gets through while the host plans a screen.
 PLANNING_COST = 3e11
+FIT_ITERATIONS = 1  # A second costs more in launches than it saves in refinement.
 
-_SCREEN = {"QUERIES": 128, "SAMPLES": 64, "num_warps": 8, "num_stages": 3}
-_PRODUCT = {"ROWS": 128, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 3}
+_SCREEN = {"QUERIES": 64, "SAMPLES": 128, "num_warps": 4, "num_stages": 2}
+_PRODUCT = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 16, "num_warps": 4, "num_stages": 4}
 _DENSE = {"SAMPLES": 32, "QUERIES": 32, "num_warps": 4}
 _ROW_TILE = 1024  # values of pairs that one program refines or pulls at a time
 _MOST_LISTED = 2**24  # refined pairs that are held at once, with up to four terms each
@@ -98,13 +100,13 @@ def _in_float16(codes: Codes) -> tuple[Tensor, Tensor, Tensor]:
     """Whole codes, each scaled to a largest entry of one, the scales, and the norms."""
     whole = torch.cat([codes.head, codes.tail], 1)
     whole[:, HEAD - 1] = 0  # The tail replaces the head's last entry.
-    scale = torch.linalg.vector_norm(whole, torch.inf, 1, keepdim=True).clamp(min=1e-30)
+    scale = torch.linalg.vector_norm(whole, torch.inf, 1, keepdim=True).clamp_(min=1e-30)
     return torch.div(whole, scale, out=torch.empty_like(whole, dtype=torch.float16)), scale[:, 0], codes.norm
 
 
 class _Scan:
-    def __init__(self, job: Job, trusting: bool = True) -> None:
-        self.job, self.method, self.trusting = job, job.plan.method, trusting
+    def __init__(self, job: Job, trusting: bool = True, may_fail: bool = True) -> None:
+        self.job, self.method, self.trusting, self.may_fail = job, job.plan.method, trusting, may_fail
         self.shape: dict[str, Any] = _SCREEN if self.method == Method.SCREEN else _DENSE
         self.tile: Tensor | None = None
         self.operands: tuple[Tensor | None, ...] = (None,) * 4
@@ -148,7 +150,7 @@ class _Scan:
             return job.floor
         cost, width = job.x.new_empty(len(job.x), bands, dtype=torch.float32), self.shape["SAMPLES"]
         self._look(job.floor, cost, None)
-        cost, band = cost.topk(min(bands, 2 * k + 1), largest=False, sorted=False)
+        cost, band = cost.topk(min(bands, 2 * k + 1), largest=False)
         j = torch.add(cost.view(torch.int32) & width - 1, band, alpha=width).clamp(max=len(job.y) - 1)
         i = torch.arange(len(job.x), device=j.device)[:, None].expand_as(j)
         terms = job.terms.of_pairs(i, j, _refine(job.x, job.y, i.reshape(-1), j.reshape(-1)).view_as(j))
@@ -168,7 +170,11 @@ class _Scan:
         words = job.x.new_empty(len(job.x), cdiv(len(job.y), 32), dtype=torch.int32)
         self._look(floor, None, words)
         bits = torch.arange(32, dtype=torch.int32, device=device)
-        for marked in words.view(-1).nonzero()[:, 0].split(most // 32):
+        all_marked = words.view(-1).nonzero()[:, 0]
+        # Refining a pair costs as much as a hundred dense ones.
+        if self.method == Method.SCREEN and self.may_fail and len(all_marked) > max(words.numel() / 3, 2**16):
+            raise ScreenFailed
+        for marked in all_marked.split(most // 32):
             which, bit = (words.view(-1)[marked][:, None] >> bits & 1).nonzero(as_tuple=True)
             word = marked[which]
             yield word // words.shape[1], torch.add(bit, word % words.shape[1], alpha=32)
@@ -177,7 +183,7 @@ class _Scan:
         """Pieces of (i, j, distance), in the order of i and then j. Afterwards the tile holds what is trusted."""
         for i, j in self._doubtful(floor):
             distance = _refine(self.job.x, self.job.y, i, j)
-            if not distance.isfinite().all():
+            if not math.isfinite(distance.max().item() if len(distance) else 0):
                 raise FloatingPointError
             yield i, j, distance
 
@@ -217,6 +223,6 @@ def neighbours(job: Job, k: int) -> Neighbours:
 
 
 def pairs(job: Job) -> Pairs:
-    scan = _Scan(job)
+    scan = _Scan(job, may_fail=False)
     i, j, distance = map(torch.cat, zip(*scan.refined(job.floor)))
     return Pairs(i, j, distance, scan.tile)

@@ -25,6 +25,10 @@ class Method(IntEnum):
     SCREEN = 3  # bound every pair from codes, and refine those that may matter
 
 
+class ScreenFailed(Exception):
+    """So many pairs passed a screen that dense tiles are quicker than refining them."""
+
+
 class Rounding(NamedTuple):
     """How far a product's squared distance d is from the truth, where n is the sum of the centred squared norms."""
 
@@ -55,8 +59,8 @@ class Job(NamedTuple):
 
 def float32_suffices(terms: Terms, tol: float, samples: int) -> bool:
     """Whether half of tol covers float32's relative error on the exponents that count, beyond the dominant one's."""
-    low, high = torch.aminmax(terms.a)
-    if not 1e-20 < low.item() <= high.item() < 1e20:
+    low, high = torch.stack(torch.aminmax(terms.a)).tolist()
+    if not 1e-20 < low <= high < 1e20:
         return False
     spread = 0.0
     if terms.b is not None and terms.c is not None:

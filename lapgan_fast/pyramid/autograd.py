@@ -54,7 +54,7 @@ def _loss_gradients(ctx: Any, gradient: Tensor | None, needed: Sequence[bool]) -
         return [None] * len(needed)
     if any(needed[2:]):
         raise NotImplementedError("this loss was traced with a mask that needed no gradient")
-    recipe = ctx.recipe._replace(kind="loss_gradient")
+    recipe = Recipe("loss_gradient", *ctx.recipe[1:])
     fused = not (gradient.requires_grad or dispatch.transforming() or _batched_by_autograd([gradient]))
     gain = gradient if fused else torch.ones((), dtype=gradient.dtype, device=gradient.device)
     (result,) = _compute(recipe, ctx.forced, [*ctx.saved_tensors, gain])
@@ -81,7 +81,10 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, forced: str, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs = execute(recipe, forced, tensors)
-        _remember(ctx, recipe, forced, outputs)
+        ctx.recipe, ctx.forced = recipe, forced
+        if recipe.kind == "loss_and_signs":  # As outputs, the signs would each cost autograd's bookkeeping.
+            ctx.save_for_backward(*outputs[1:])
+            return (outputs[0],)
         return tuple(outputs)
 
     @staticmethod

@@ -48,10 +48,8 @@ def laplacian_loss(
         return _composed(recipe, pred, target, masks)
     # An exported program may be differentiated, whatever its example inputs were.
     keep_signs = dispatch.wants_gradient([pred, target]) or torch.compiler.is_exporting()
-    recipe = recipe._replace(
-        kind="loss_and_signs" if keep_signs else "loss",
-        masked=tuple([mask is not None for mask in masks]),
-    )
+    masked = tuple([mask is not None for mask in masks])
+    recipe = Recipe("loss_and_signs" if keep_signs else "loss", *recipe[1:6], masked)
     expanded = [mask.expand(*pred.shape[:-2], -1, -1) for mask in masks if mask is not None]
     return run(recipe, choice.forced, [pred, target, *expanded])[0]
 
@@ -93,6 +91,8 @@ def _level_masks(recipe: Recipe, pred: Tensor, mask: Tensor | None, preset: str 
     """For each term, None for a plain mean, or the weight [..., h, w] of each element in its sum."""
     terms, real = len(recipe.weights), real_type(recipe.dtype)
     levels: list[Tensor | None] = [None] * terms
+    if mask is None and preset != "rvm":
+        return levels
     if mask is not None:
         if mask.ndim > pred.ndim or any(
             [m != 1 and m != p for m, p in zip(reversed(mask.shape), reversed(pred.shape))]
