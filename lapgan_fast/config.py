@@ -33,6 +33,7 @@ class LevelSettings(_Strict, frozen=True):
     discriminator: str
     generator_width: Annotated[int, Field(ge=1, le=16384)] = 64
     discriminator_width: Annotated[int, Field(ge=1, le=16384)] = 64
+    depth: Annotated[int, Field(ge=0, le=3)] = 0  # extra layers in the default preset's nets
     noise: Literal["normal", "uniform"] = "normal"
     noise_size: Annotated[int, Field(ge=1, le=16384)] = 100  # of the coarsest level; refiners take planes
     batch_size: Annotated[int, Field(ge=2, le=65536)] = 128
@@ -41,8 +42,11 @@ class LevelSettings(_Strict, frozen=True):
     schedule: Literal["separate", "paper"] = "separate"
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = 2e-4
+    discriminator_pace: PositiveFloat = 1.0  # D's learning rate over G's
     betas: tuple[Fraction, Fraction] = (0.5, 0.999)
     l1: Annotated[float, Field(ge=0)] = 0.0  # the weight of a refiner's distance to the real band
+    shift: Annotated[int, Field(ge=0, le=64)] = 0  # D sees each image moved at random by up to this many pixels
+    coarse_noise: Fraction = 0.0  # the most noise on a refiner's coarse images, which readies it for generated ones
     average: Fraction = 0.0  # the decay of the average of G's weights that is sampled from; 0 for none
     validate_every: Annotated[int, Field(ge=0)] = 0  # steps between Parzen scores that pick the best G; 0 for the last
     share: PositiveFloat = 1.0  # of a budget in minutes

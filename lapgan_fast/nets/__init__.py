@@ -16,7 +16,7 @@ Factory = Callable[[Spec], nn.Module]
 
 GENERATORS: dict[str, Factory] = {
     "compact": default.CompactGenerator,
-    "subpixel": default.SubpixelGenerator,
+    "detail": default.DetailGenerator,
     "dense": paper.DenseGenerator,
     "goodfellow": paper.GoodfellowGenerator,
     "paper": paper.RefinerGenerator,
@@ -25,6 +25,7 @@ GENERATORS: dict[str, Factory] = {
 }
 DISCRIMINATORS: dict[str, Factory] = {
     "compact": default.CompactDiscriminator,
+    "bare": default.BareDiscriminator,
     "patch": default.PatchDiscriminator,
     "dense": paper.DenseDiscriminator,
     "goodfellow": paper.GoodfellowDiscriminator,
@@ -32,7 +33,7 @@ DISCRIMINATORS: dict[str, Factory] = {
     "lsun": paper.LsunDiscriminator,
     "dcgan": dcgan.Discriminator,
 }
-_COARSEST_ONLY = ("compact", "dense", "goodfellow", "dcgan")
+_COARSEST_ONLY = ("compact", "bare", "dense", "goodfellow", "dcgan")
 
 
 def find(table: dict[str, Factory], name: str, spec: Spec, custom: Factory | None) -> Factory:

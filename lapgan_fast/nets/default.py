@@ -1,22 +1,32 @@
 """The nets of the default preset, made to learn quickly on little compute.
 
-Generators end at half their level's size and unfold four pixels from each position, because a convolution with
-three output channels wastes most of each vector.
+Generators end with an ordinary convolution at their level's size. Unfolding pixels from half the size is cheaper,
+but leaves a grid that the discriminator finds at once.
 """
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import pixel_unshuffle
 
 from lapgan_fast.nets.spec import Spec, channels_last, padded_to_multiple, with_labels
 
 
-def _activated(layer: nn.Module, width: int) -> list[nn.Module]:
-    return [layer, nn.BatchNorm2d(width), nn.LeakyReLU(0.2, inplace=True)]
+def _leaky() -> nn.Module:
+    return nn.LeakyReLU(0.2, inplace=True)
 
 
-def _unfolded(maps: Tensor, size: tuple[int, int]) -> Tensor:
-    return pixel_shuffle(maps, 2)[:, :, : size[0], : size[1]]
+def _normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
+    layer.bias = None
+    return [layer, nn.BatchNorm2d(layer.out_channels), _leaky()]
+
+
+def _same(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+class _Residual(nn.Sequential):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + super().forward(maps)
 
 
 class CompactGenerator(nn.Module):
@@ -25,19 +35,17 @@ class CompactGenerator(nn.Module):
         self.spec, width = spec, spec.width
         self.start = (-(-spec.size[0] // 4), -(-spec.size[1] // 4), 4 * width)
         self.project = nn.Linear(spec.noise_shape[0] + spec.classes, self.start[0] * self.start[1] * 4 * width)
-        self.layers = nn.Sequential(
-            nn.BatchNorm2d(4 * width),
-            nn.LeakyReLU(0.2, inplace=True),
-            *_activated(nn.ConvTranspose2d(4 * width, 2 * width, 4, 2, 1, bias=False), 2 * width),
-            *_activated(nn.Conv2d(2 * width, 2 * width, 3, padding=1, bias=False), 2 * width),
-            nn.Conv2d(2 * width, 4 * spec.channels, 3, padding=1),
-            nn.Tanh(),
-        )
+        self.layers = nn.Sequential(nn.BatchNorm2d(4 * width), _leaky())
+        for maps in (2 * width, width):
+            self.layers.extend(_normed(nn.ConvTranspose2d(2 * maps, maps, 4, 2, 1)))
+            self.layers.extend(_Residual(*_normed(_same(maps, maps))) for _ in range(spec.depth))
+        self.layers.append(_same(width, spec.channels))
 
     def forward(self, noise: Tensor, low: None, labels: Tensor | None) -> Tensor:
         # At a weight of one, a label would be lost among the noise.
         code = with_labels(noise / 4, labels, self.spec.classes) * 4
-        return _unfolded(self.layers(self.project(code).view(-1, *self.start).permute(0, 3, 1, 2)), self.spec.size)
+        image = self.layers(channels_last(self.project(code).view(-1, *self.start).permute(0, 3, 1, 2)))
+        return image[:, :, : self.spec.size[0], : self.spec.size[1]]
 
 
 class _Verdict(nn.Module):
@@ -57,45 +65,54 @@ class _Verdict(nn.Module):
 class CompactDiscriminator(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        width = spec.width
-        self.layers = nn.Sequential(
-            nn.Conv2d(spec.channels, width, 4, 2, 1),
-            nn.LeakyReLU(0.2, inplace=True),
-            *_activated(nn.Conv2d(width, 2 * width, 4, 2, 1, bias=False), 2 * width),
-            *_activated(nn.Conv2d(2 * width, 4 * width, 4, 2, 1, bias=False), 4 * width),
-        )
-        self.verdict = _Verdict(4 * width * -(-spec.size[0] // 8) * -(-spec.size[1] // 8), spec.classes)
+        width = -(-spec.width // 2)
+        self.layers = nn.Sequential(_same(spec.channels, width), _leaky())
+        for maps in (2 * width, 4 * width):
+            self.layers.extend(_normed(nn.Conv2d(maps // 2, maps, 4, 2, 1)))
+            self.layers.extend(layer for _ in range(spec.depth) for layer in _normed(_same(maps, maps)))
+        self.verdict = _Verdict(4 * width * -(-spec.size[0] // 4) * -(-spec.size[1] // 4), spec.classes)
 
     def forward(self, image: Tensor, low: None, labels: Tensor | None) -> Tensor:
-        maps = self.layers(channels_last(padded_to_multiple(image, 8)))
+        maps = self.layers(channels_last(padded_to_multiple(image, 4)))
         return self.verdict(maps.permute(0, 2, 3, 1).reshape(len(image), 1, -1), labels)
 
 
-class SubpixelGenerator(nn.Module):
+class BareDiscriminator(CompactDiscriminator):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.layers = nn.Sequential(*(layer for layer in self.layers if not isinstance(layer, nn.BatchNorm2d)))
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, 0.2)
+                layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
+
+
+class DetailGenerator(nn.Module):
+    """Works at half its level's size, and with depth also at a quarter, where it sees more of the image."""
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.size, width = spec.size, spec.width
-        self.first = nn.Conv2d(4 * (spec.channels + 1), width, 3, padding=1)
+        self.size, width, half = spec.size, spec.width, -(-spec.width // 2)
+        self.first = _same(4 * (spec.channels + 1), width)
         self.classes = (
             nn.Embedding(spec.classes, width, _weight=torch.zeros(spec.classes, width)) if spec.classes else None
         )
-        last = nn.Conv2d(width, 4 * spec.channels, 3, padding=1, bias=False)
+        self.layers = nn.Sequential(_leaky())
+        if spec.depth:
+            inner = (_Residual(_same(2 * width, 2 * width), _leaky()) for _ in range(2 * spec.depth))
+            down, up = nn.Conv2d(width, 2 * width, 2, 2), nn.ConvTranspose2d(2 * width, width, 2, 2)
+            self.layers.append(_Residual(down, _leaky(), *inner, up))
+            self.layers.extend(_Residual(_same(width, width), _leaky()) for _ in range(spec.depth))
+        last = nn.Conv2d(half, spec.channels, 3, padding=1, bias=False)
         nn.init.zeros_(last.weight)  # An untrained refiner only enlarges.
-        self.layers = nn.Sequential(
-            nn.LeakyReLU(0.2, inplace=True),
-            nn.Conv2d(width, width, 3, padding=1),
-            nn.LeakyReLU(0.2, inplace=True),
-            nn.Conv2d(width, width, 3, padding=1),
-            nn.LeakyReLU(0.2, inplace=True),
-            last,
-        )
+        self.layers.extend([_same(width, width), _leaky(), nn.ConvTranspose2d(width, half, 4, 2, 1), _leaky(), last])
 
     def forward(self, noise: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
-        planes = padded_to_multiple(torch.cat([low, 0.1 * noise], 1), 2, "replicate")
+        planes = padded_to_multiple(torch.cat([low, 0.3 * noise], 1), 4, "replicate")
         maps = self.first(channels_last(pixel_unshuffle(planes, 2)))
         if self.classes is not None:
-            maps = maps + self.classes(labels)[:, :, None, None]
-        return _unfolded(self.layers(maps), self.size)
+            maps += self.classes(labels)[:, :, None, None]
+        return self.layers(maps)[:, :, : self.size[0], : self.size[1]]
 
 
 class PatchDiscriminator(nn.Module):
@@ -103,15 +120,15 @@ class PatchDiscriminator(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        width = spec.width
+        width, self.stride = spec.width, 4 << spec.depth
         self.layers = nn.Sequential(
-            nn.Conv2d(2 * spec.channels, width, 4, 2, 1),
-            nn.LeakyReLU(0.2, inplace=True),
-            *_activated(nn.Conv2d(width, 2 * width, 4, 2, 1, bias=False), 2 * width),
-            *_activated(nn.Conv2d(2 * width, 4 * width, 4, 2, 1, bias=False), 4 * width),
+            nn.Conv2d(2 * spec.channels, width, 4, 2, 1), _leaky(), *_normed(_same(width, width))
         )
-        self.verdict = _Verdict(4 * width, spec.classes)
+        for _ in range(1 + spec.depth):
+            self.layers.extend(_normed(nn.Conv2d(width, 2 * width, 4, 2, 1)))
+            width *= 2
+        self.verdict = _Verdict(width, spec.classes)
 
     def forward(self, image: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
-        maps = self.layers(channels_last(padded_to_multiple(torch.cat([image, 4 * (image - low)], 1), 8)))
+        maps = self.layers(channels_last(padded_to_multiple(torch.cat([image, 4 * (image - low)], 1), self.stride)))
         return self.verdict(maps.flatten(2).mT, labels)

@@ -16,6 +16,7 @@ class Spec:
     classes: int  # 0 without labels
     width: int
     noise_shape: tuple[int, ...]  # of one image: a vector at the coarsest level, and else [1, H, W]
+    depth: int = 0  # extra layers, for nets that can grow
 
     @property
     def values(self) -> int:

@@ -36,7 +36,7 @@ def rounding(real: torch.dtype, dimensions: int) -> Rounding:
     unit, stretches = torch.finfo(real).eps / 2, dimensions / _PRODUCT["DEPTH"]
     if real == torch.float64:  # cuBLAS may add all terms in one chain.
         return Rounding((16 + dimensions) * unit, (16 + 2 * dimensions**0.5) * unit)
-    return Rounding((160 + 2 * stretches) * unit, (48 + 2 * stretches**0.5) * unit)
+    return Rounding((160 + 2 * stretches) * unit, (24 + 2 * stretches**0.5) * unit)
 
 
 def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,10 +90,11 @@ def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Ten
 
 
 def chunk(method: Method, dimensions: int) -> tuple[int, int]:
-    """A job's tile and marks take about a gigabyte at most."""
+    """A job's tile and marks take a few gigabytes at most."""
     if method == Method.SCREEN:
         return 2**14, 2**16
-    return 2**12, max(2**8, min(2**14, 2**26 // dimensions)) if method != Method.STREAM else 2**20
+    side = max(2**8, min(2**14, 2**26 // dimensions))
+    return (2**12, 2**20) if method == Method.STREAM else (side, side)
 
 
 def _in_float16(codes: Codes) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lapgan_fast.cascade import Level, derived_seed
 from lapgan_fast.config import Config
@@ -27,6 +28,16 @@ def pixel_statistics(images: Images, config: Config, index: int) -> tuple[Tensor
         moments = images.moments(config.crop, per_position=config.pixels == "per-position")
     mean, deviation = gaussian_pyramid(moments, sizes=config.sizes[:index], filter=config.filter)[-1]
     return mean, deviation
+
+
+def shifted(images: Tensor, most: int) -> Tensor:
+    """Each of [B, C, H, W] moved by up to `most` pixels along each axis, with zeros behind it."""
+    count, channels, height, width = images.shape
+    padded = pad(images, (most,) * 4).permute(0, 2, 3, 1)
+    top, left = torch.randint(2 * most + 1, (2, count, 1, 1), device=images.device)
+    rows, columns = (torch.arange(side, device=images.device) for side in (height, width))
+    places = ((top + rows[:, None]) * padded.shape[2] + left + columns).view(count, -1, 1).expand(-1, -1, channels)
+    return padded.flatten(1, 2).gather(1, places).view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 class Store:
@@ -82,8 +93,17 @@ class Batches:
         if self.config.mirror:
             images = torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(3), images)
         levels = gaussian_pyramid(images, sizes=self.config.sizes[: index + 1], filter=self.config.filter)
-        low = None if self.level.spec.coarsest else self.level.standardised(self.level.enlarged(levels[-1]))
+        low = None
+        if not self.level.spec.coarsest:
+            low = self.level.standardised(self.level.enlarged(self._corrupted(levels[-1])))
         return Batch(self.level.standardised(levels[index]), low, None if self.images.labels is None else items[:, 1])
+
+    def _corrupted(self, coarse: Tensor) -> Tensor:
+        """Noise of a random strength, mostly in brightness, as a generator's errors are."""
+        if not self.level.settings.coarse_noise:
+            return coarse
+        noise, strength = torch.randn_like(coarse), torch.rand_like(coarse[:, :1, :1, :1])
+        return torch.addcmul(coarse, noise[:, :1] + noise / 2, strength, value=self.level.settings.coarse_noise)
 
     def _cropped(self, pixels: Tensor, corner: Tensor) -> Tensor:
         if not any(self.slack):

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 from lapgan_fast import nets
 from lapgan_fast.cascade import Level, derived_seed, net_spec
 from lapgan_fast.config import Config, LevelSettings
-from lapgan_fast.training.batches import Batch, Batches, Store, pixel_statistics
+from lapgan_fast.training.batches import Batch, Batches, Store, pixel_statistics, shifted
 from lapgan_fast.training.graphs import Replayed
 from lapgan_fast.training.ranks import Team
 
@@ -24,13 +24,11 @@ def paper_schedule(epoch: int, learning_rate: float) -> dict[str, float]:
     return {"lr": learning_rate / (1 + 4e-5) ** epoch, "momentum": momentum, "dampening": momentum}
 
 
-def _optimizer(module: nn.Module, settings: LevelSettings) -> torch.optim.Optimizer:
+def _optimizer(module: nn.Module, settings: LevelSettings, rate: float) -> torch.optim.Optimizer:
     if settings.optimizer == "adam":
         on_gpu = next(module.parameters()).is_cuda
-        return torch.optim.Adam(
-            module.parameters(), settings.learning_rate, settings.betas, fused=True, capturable=on_gpu
-        )
-    return torch.optim.SGD(module.parameters(), **paper_schedule(0, settings.learning_rate), fused=True)  # type: ignore[arg-type]
+        return torch.optim.Adam(module.parameters(), rate, settings.betas, fused=True, capturable=on_gpu)
+    return torch.optim.SGD(module.parameters(), **paper_schedule(0, rate), fused=True)  # type: ignore[arg-type]
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
@@ -67,9 +65,10 @@ class Duel:
         for module in (self.level, self.discriminator):
             module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = copy.deepcopy(self.level).requires_grad_(False) if self.settings.average else None
+        self._rates = (self.settings.learning_rate, self.settings.learning_rate * self.settings.discriminator_pace)
         self.optimizers = {
-            "generator_optimizer": _optimizer(self.level, self.settings),
-            "discriminator_optimizer": _optimizer(self.discriminator, self.settings),
+            "generator_optimizer": _optimizer(self.level, self.settings, self._rates[0]),
+            "discriminator_optimizer": _optimizer(self.discriminator, self.settings, self._rates[1]),
         }
         self.batches = Batches(store, self.level)
         self._bfloat16 = uses_bfloat16(config.precision, device)
@@ -110,6 +109,13 @@ class Duel:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bfloat16):
             return net(*arguments).float()
 
+    def _judged(self, discriminator: nn.Module, image: Any, low: Tensor | None, labels: Tensor | None) -> Tensor:
+        if most := self.settings.shift:
+            image, low = (
+                (shifted(image, most), None) if low is None else shifted(torch.cat([image, low], 1), most).chunk(2, 1)
+            )
+        return self._run(discriminator, image, low, labels)
+
     def _generated(self, batch: Batch) -> Tensor:
         band = self._run(self._shared_generator, self.level.noise(len(batch.real)), batch.low, batch.labels)
         if band.shape != batch.real.shape:
@@ -134,13 +140,13 @@ class Duel:
         seed = derived_seed(self.config.seed, self.index, step, self.team.rank, 1)
         seed_torch(self.device, seed)
         counts = (size // 2, size // 2, size) if settings.schedule == "paper" else (size,)
-        rates = None
+        epoch = None  # that the optimisers' settings depend on
         if settings.optimizer == "sgd":
-            rates = paper_schedule(step * counts[0] // self.batches.epoch_size, settings.learning_rate)
-            for optimizer in self.optimizers.values():
-                optimizer.param_groups[0].update(rates)
+            epoch = step * counts[0] // self.batches.epoch_size
+            for optimizer, rate in zip(self.optimizers.values(), self._rates):
+                optimizer.param_groups[0].update(paper_schedule(epoch, rate))
         fetched = [tensor for stream, count in enumerate(counts) for tensor in self._fetch(stream, step, count)]
-        statistics = self._play(*fetched) if self.replayed is None else self.replayed(seed, rates, *fetched)
+        statistics = self._play(*fetched) if self.replayed is None else self.replayed(seed, epoch, *fetched)
         self._update_average(step)
         return statistics
 
@@ -152,11 +158,11 @@ class Duel:
             with torch.no_grad():
                 generated = self._generated(batch)
             both = [None if a is None else torch.cat([a, b]) for a, b in zip(seen, batch._replace(real=generated))]  # type: ignore[list-item]
-            on_real, on_generated = self._run(self._shared_discriminator, *both).chunk(2)
+            on_real, on_generated = self._judged(self._shared_discriminator, *both).chunk(2)
         else:
             batch, generated = seen, self._generated(seen)
-            on_real = self._run(self._shared_discriminator, *seen)
-            on_generated = self._run(self._shared_discriminator, generated.detach(), seen.low, seen.labels)
+            on_real = self._judged(self._shared_discriminator, *seen)
+            on_generated = self._judged(self._shared_discriminator, generated.detach(), seen.low, seen.labels)
         judge_loss = (softplus(-on_real).mean() + softplus(on_generated).mean()) / 2
         self._update("discriminator_optimizer", judge_loss)
 
@@ -165,7 +171,7 @@ class Duel:
             generated = self._generated(batch)
         for parameter in self._judge_parameters:
             parameter.requires_grad_(False)
-        loss = softplus(-self._run(self.discriminator, generated, batch.low, batch.labels)).mean()
+        loss = softplus(-self._judged(self.discriminator, generated, batch.low, batch.labels)).mean()
         if settings.l1 and batch.low is not None:
             loss = loss + settings.l1 * (generated - batch.real).abs().mean()
         self._update("generator_optimizer", loss)
