@@ -102,7 +102,7 @@ class Batches:
         """Noise of a random strength, mostly in brightness, as a generator's errors are."""
         if not self.level.settings.coarse_noise:
             return coarse
-        noise, strength = torch.randn_like(coarse), torch.rand_like(coarse[:, :1, :1, :1])
+        noise, strength = torch.randn(coarse.shape, device=coarse.device), torch.rand_like(coarse[:, :1, :1, :1])
         return torch.addcmul(coarse, noise[:, :1] + noise / 2, strength, value=self.level.settings.coarse_noise)
 
     def _cropped(self, pixels: Tensor, corner: Tensor) -> Tensor:
