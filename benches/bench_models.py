@@ -7,13 +7,14 @@ from typing import Any
 import model_peers as peers
 import numpy as np
 import pytest
+import torch
 from race import Job
 
 import lapgan_fast as lf
 from lapgan_fast import runs
 from lapgan_fast.config import Config, Layers
 from lapgan_fast.data.images import Images
-from lapgan_fast.training.batches import Store
+from lapgan_fast.training.batches import Store, shifted
 from lapgan_fast.training.duel import Duel
 from lapgan_fast.training.graphs import Lane
 from lapgan_fast.training.ranks import Team
@@ -63,9 +64,30 @@ def sampling_rivals(config: Config, count: int) -> dict[str, Job]:
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_training(compare: Any, preset: str) -> None:
-    compare(training_rivals(configured(preset)), rounds=3)
+    compare(training_rivals(configured(preset)), rounds=5)
 
 
-@pytest.mark.parametrize(("preset", "count"), [("default", 50_000), ("cifar10-paper", 2048)])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_outside_the_nets(compare: Any, preset: str) -> None:
+    """Whole steps, beside all that they do besides nets, losses and optimisers: on our pyramids and on torch's."""
+    levels, steps = duels(configured(preset)), itertools.count()
+
+    def feeding() -> None:
+        step = next(steps)
+        for duel in levels:
+            fetched = duel.fetch(step)
+            for batch in map(duel.batches.prepare, fetched[::2], fetched[1::2]):
+                duel.level.noise(len(batch.real))
+            if most := duel.settings.shift:
+                image = batch.real.requires_grad_()
+                *_, last = (shifted(image, most) for _ in range(3))  # D's three passes; only G's goes back.
+                torch.autograd.grad(last, image, image)
+            duel.update_average(step)
+
+    jobs = {"outside": feeding, "outside, on torch's pyramids": lf.backend("reference")(feeding)}
+    compare({"ours": lambda: [duel.step(next(steps)) for duel in levels], **jobs}, rounds=3)
+
+
+@pytest.mark.parametrize(("preset", "count"), [("default", 50_000), ("cifar10-paper", 1024)])
 def test_sampling(compare: Any, preset: str, count: int) -> None:
-    compare(sampling_rivals(configured(preset), count), rounds=3)
+    compare(sampling_rivals(configured(preset), count), rounds=3, warm_up=False)

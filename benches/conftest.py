@@ -15,7 +15,12 @@ def compare(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable
     def run(jobs: Mapping[str, Job], **options: Any) -> dict[str, Any]:
         seconds, results = race(jobs, **options)
         benchmark.extra_info["seconds"] = seconds
-        benchmark.pedantic(jobs["ours"], rounds=max(1, min(100, int(0.05 / seconds["ours"]))))
+        # pytest-benchmark gets its own calls only where they are cheap. The figures are those of the race.
+        if seconds["ours"] < 0.5:
+            benchmark.pedantic(jobs["ours"], rounds=max(1, min(100, int(0.05 / seconds["ours"]))))
+        else:
+            benchmark.disabled = True
+            benchmark(lambda: None)
         return results
 
     yield run

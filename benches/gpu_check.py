@@ -7,6 +7,7 @@ same stages rehearse on the CPU at small sizes. This file imports nothing that t
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -16,13 +17,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+TIMED_SECONDS = {"parzen": 35, "pyramids": 90, "models": 65}
 
 
-def stage(command: list[Any], seconds: float, environment: dict[str, str]) -> dict[str, Any]:
+def stage(command: list[Any] | None, seconds: float, environment: dict[str, str]) -> dict[str, Any]:
+    if not command:
+        return {"outcome": "skipped"}
     start = time.monotonic()
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, start_new_session=True, **options)
@@ -36,33 +41,39 @@ def stage(command: list[Any], seconds: float, environment: dict[str, str]) -> di
     return {
         "outcome": outcome,
         "seconds": round(time.monotonic() - start),
-        "output": lines[-10 if outcome == "passed" else -60 :],
+        "output": lines[-4 if outcome == "passed" else -150 :],
     }
 
 
-def stages(options: argparse.Namespace, scratch: Path) -> dict[str, tuple[list[Any] | None, float]]:
-    """Each stage's command, or None to skip it, and its seconds. They add up to 470."""
+def phases(options: argparse.Namespace, scratch: Path) -> list[tuple[float, dict[str, Any]]]:
+    """Each phase's seconds, which add up to 470, and the commands of its stages, which run at once. None skips one."""
     python, cli = [sys.executable, "-m"], [sys.executable, "-m", "lapgan_fast"]
     source = ["--find-links", options.wheels] if options.wheels else ["--no-build-isolation", "--no-deps"]
-    pytest = [*python, "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
-    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
+    install = [*python, "pip", "install", "-q", "--no-index", *source, "-e", "."]
+    tests = [
+        *python,
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:benchmark",
+    ]
+    tests += ["-n", str(min(os.cpu_count() or 1, 10)), "--dist=worksteal"] if importlib.util.find_spec("xdist") else []
     chosen = "test_closed_forms" if options.rehearse else "(triton or cuda or test_device) and not property"
     sanitizer = shutil.which("compute-sanitizer")
     timings = [sys.executable, ROOT / "benches" / "gpu_timings.py"]
-    data = options.cifar10 or scratch / "images.npy"
-    return {
-        "build": (
-            None if options.no_build else [*python, "pip", "install", "-q", "--no-index", *source, "-e", "."],
-            60,
-        ),
-        "info": ([*cli, "info", "--check"], 45),
-        "tests": ([*pytest, *workers, "tests/pyramid", "tests/parzen", "tests/gpu/test_device.py", "-k", chosen], 120),
-        "compute-sanitizer": (sanitizer and [sanitizer, "--error-exitcode", "1", *cli, "info", "--check"], 35),
-        "time pyramids": ([*timings, "pyramids"], 100),
-        "time parzen": ([*timings, "parzen"], 45),
-        "time training": ([*timings, "training", scratch / "images.npy"], 35),
-        "train": ([*cli, "train", data, "--minutes", "0.1", "--out", scratch / "run"], 30),
+    untimed = {
+        "info": [*cli, "info", "--check"],
+        "tests": [*tests, "tests/gpu/test_device.py", "tests/pyramid", "tests/parzen", "-k", chosen],
+        "compute-sanitizer": sanitizer and [sanitizer, "--error-exitcode", "1", *cli, "info", "--check"],
+        "compile the rivals": None if options.rehearse else [*timings, "compile"],
+        "train": [*timings, "train", scratch / "run"],
     }
+    timed = [(limit, {f"time {name}": [*timings, name]}) for name, limit in TIMED_SECONDS.items()]
+    return [(90, {"build": None if options.no_build else install}), (190, untimed), *timed]
 
 
 def main() -> None:
@@ -83,14 +94,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         timings = Path(folder, "timings.json")
         environment = {"LAPGAN_RESULTS": str(timings), "LAPGAN_CIFAR10": str(options.cifar10 or "")}
-        for name, (command, seconds) in stages(options, Path(folder)).items():
-            found = (
-                stage(command, seconds * (2 if options.rehearse else 1), environment)
-                if command
-                else {"outcome": "skipped"}
-            )
-            results["stages"][name] = found
-            print(f"{name}: {found['outcome']}", *found.get("output", []), sep="\n    ", flush=True)
+        for seconds, commands in phases(options, Path(folder)):
+            run = functools.partial(stage, seconds=seconds * (2 if options.rehearse else 1), environment=environment)
+            with ThreadPoolExecutor(len(commands)) as pool:
+                for name, found in zip(commands, list(pool.map(run, commands.values()))):
+                    results["stages"][name] = found
+                    print(f"{name}: {found['outcome']}", *found.get("output", []), sep="\n    ", flush=True)
             results |= json.loads(timings.read_text()) if timings.exists() else {}
             options.out.write_text(json.dumps(results, indent=1) + "\n")
     sys.exit(any(found["outcome"] not in ("passed", "skipped") for found in results["stages"].values()))

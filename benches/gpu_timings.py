@@ -13,7 +13,6 @@ from typing import Any
 import bench_models
 import bench_parzen
 import bench_pyramid
-import numpy as np
 import parzen_peers
 import real_data
 import torch
@@ -100,7 +99,8 @@ def models() -> Cases:
     settings = {"batch_size": 4} if REHEARSAL else {}
 
     def training(preset: str) -> dict[str, Any]:
-        return timed(bench_models.training_rivals(bench_models.configured(preset, **settings)))
+        # Eager is the rival here, since compiling every net would not fit in the time.
+        return timed(bench_models.training_rivals(bench_models.configured(preset, **settings), tuned=False))
 
     def sampling(preset: str) -> dict[str, Any]:
         return timed(bench_models.sampling_rivals(bench_models.configured(preset), 1 if REHEARSAL else 50_000), 3)
@@ -129,15 +129,16 @@ def run(group: str, only: int | None = None) -> bool:
 
 def compile_all() -> bool:
     """Compiling the rivals takes far longer than timing them, and many can compile at once."""
-    cases = [(group, index) for group in ("models", "pyramids") for index, _ in enumerate(GROUPS[group]())]
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 12), multiprocessing.get_context("spawn")) as pool:
+    cases = [(group, index) for group in ("pyramids", "parzen") for index, _ in enumerate(GROUPS[group]())]
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 10), multiprocessing.get_context("spawn")) as pool:
         return all([*pool.map(run, *zip(*cases))])
 
 
 GROUPS = {"pyramids": pyramids, "parzen": parzen, "models": models}
 
 if __name__ == "__main__":
-    if sys.argv[1] == "images":
-        np.save(sys.argv[2], export.to_bytes(smooth_images(2000)))
+    if sys.argv[1] == "train":
+        lf.train(os.environ.get("LAPGAN_CIFAR10") or export.to_bytes(smooth_images(2000)), sys.argv[2], minutes=0.05)
     else:
         sys.exit(not (compile_all() if sys.argv[1] == "compile" else run(sys.argv[1])))

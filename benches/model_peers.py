@@ -16,7 +16,9 @@ from lapgan_fast import nets
 from lapgan_fast.cascade import Cascade
 from lapgan_fast.config import Config
 from lapgan_fast.data.images import Images
-from lapgan_fast.training.duel import Duel, uses_bfloat16
+from lapgan_fast.nets.inference import uses_bfloat16
+from lapgan_fast.nets.spectral import WideConv2d
+from lapgan_fast.training.duel import Duel
 
 
 class Style:
@@ -28,6 +30,9 @@ class Style:
 
     def net(self, module: nn.Module) -> Any:
         module = copy.deepcopy(module).to(memory_format=self.layout)  # type: ignore[call-overload]
+        for layer in module.modules():
+            if isinstance(layer, WideConv2d):
+                layer.__class__ = nn.Conv2d  # type: ignore[assignment]
         return torch.compile(module, dynamic=False) if self.tuned else module
 
     def run(self, net: Any, *arguments: Any) -> Tensor:
@@ -126,12 +131,12 @@ class Sampler:
     def sample(self, count: int) -> Tensor:
         cascade, blocks = self.cascade, []
         with self.style.applied():
-            for _ in range(0, count, cascade.block):
-                labels, images = torch.randint(len(cascade.classes), (cascade.block,), device=cascade.device), None
+            for size in [min(cascade.block, count - start) for start in range(0, count, cascade.block)]:
+                labels, images = torch.randint(len(cascade.classes), (size,), device=cascade.device), None
                 for index, level in reversed([*enumerate(cascade.levels)]):
                     low = None if images is None else enlarged(images, cascade.config, index)
                     given = None if low is None else level.standardised(low)
-                    band = self.style.run(self.generators[index], level.noise(cascade.block), given, labels)
+                    band = self.style.run(self.generators[index], level.noise(size), given, labels)
                     images = (level.mean if low is None else low) + band * level.deviation
                 blocks.append(images.clamp(0, 1))  # type: ignore[union-attr]
-        return torch.cat(blocks)[:count]
+        return torch.cat(blocks)

@@ -1,10 +1,12 @@
-"""Rewrite the tables of docs/benchmarks.md from benches/results.json."""
+"""Rewrite the tables and the chart of docs/benchmarks.md, and the README's table, from the results files."""
 
 import json
 import math
 import re
 from pathlib import Path
 from typing import Any
+
+from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parents[1]
 NOT_RIVALS = ("ours", "ours, backward", "copy", "read", "planar float32")
@@ -20,7 +22,7 @@ def duration(seconds: float) -> str:
 
 def against_best(case: dict[str, Any], ours: str = "ours") -> list[str]:
     seconds = case["seconds"]
-    rival = min((name for name in seconds if name not in NOT_RIVALS), key=seconds.__getitem__)
+    rival = min((name for name in seconds if name not in NOT_RIVALS and "graph" not in name), key=seconds.__getitem__)
     return [duration(seconds[ours]), rival, duration(seconds[rival]), f"**{seconds[rival] / seconds[ours]:.1f}x**"]
 
 
@@ -109,18 +111,149 @@ def streaming(cases: Cases) -> str:
     return table(["job", "time", ""], rows)
 
 
-def main() -> None:
-    results, page = json.loads((ROOT / "benches" / "results.json").read_text()), ROOT / "docs" / "benchmarks.md"
-    about = results["machine"]
+def ratios(case: dict[str, Any], rivals: list[str], ours: str = "ours") -> list[str]:
+    seconds = case["seconds"]
+    return [
+        duration(seconds[ours]),
+        *(f"{seconds[name] / seconds[ours]:.1f}x" if name in seconds else "" for name in rivals),
+    ]
+
+
+def models(cases: Cases) -> str:
+    rows = []
+    for preset in ("default", "cifar10-paper"):
+        seconds = cases[f"outside_the_nets[{preset}]"]["seconds"]
+        shares = [f"{seconds[name] / seconds['ours']:.1%}" for name in ("outside", "outside, on torch's pyramids")]
+        rows.append(
+            [f"`{preset}`, a step at every level", *ratios(cases[f"training[{preset}]"], ["plain", "tuned"]), *shares]
+        )
+    for name, case in cases.items():
+        if match := re.fullmatch(r"sampling\[(.*)-(\d+)\]", name):
+            rows.append([f"`{match[1]}`, {int(match[2]):,} samples", *ratios(case, ["plain", "tuned"]), "", ""])
+    return table(
+        ["job", "ours", "against plain", "against tuned", "outside the nets", "the same on torch's pyramids"], rows
+    )
+
+
+def breadth(cases: Cases) -> str:
+    sizes, rows = ("small", "large", "ten times"), []
+    for name in cases:
+        if match := re.fullmatch(r"(breadth|command)\[(.*)-small\]", name):
+            found, command = [cases[name.replace("small", size)] for size in sizes], match[1] == "command"
+            cells = [duration(c["seconds"]["ours"]) + ("" if command else f", {against_best(c)[3]}") for c in found]
+            peaks = " / ".join(f"{case['peak_bytes']['ours'] / 2**20:.0f}" for case in found[1:])
+            beside = "" if command else against_best(found[2])[1]
+            rows.append([f"`{'lapgan-fast ' * command}{match[2]}`", beside, *cells, peaks])
+    return table(["call", "beside", *sizes, "peak MiB, large / ten times"], rows)
+
+
+def start(cases: Cases) -> str:
+    seconds = cases["start"]["seconds"]
+    return (
+        f"`import lapgan_fast` adds {duration(cases['start']['import_seconds'])} to torch's own "
+        f"{duration(seconds['import torch'])}. `lapgan-fast --help` answers in {duration(seconds['ours'])}, and "
+        f"`lapgan-fast info` in {duration(seconds['info'])}."
+    )
+
+
+def gpu_pyramids(cases: Cases) -> str:
+    rows = []
+    for name, case in cases.items():
+        if name.startswith(("pyr_", "laplacian")):
+            op, shape = name[:-1].split("[")
+            eager = ratios(case, ["torch.compile", "conv"])
+            graphed = ratios(case, ["torch.compile, in a graph"], "ours, in a graph") if "laplacian" in op else ["", ""]
+            share = f"{case['seconds']['copy'] / case['seconds']['ours']:.0%}" if op.startswith("pyr_") else ""
+            rows.append([f"`{op}`", shape, *eager, *graphed, share])
+    header = ["op", "shape", "ours", "against `torch.compile`", "against eager", "ours in a graph"]
+    return table([*header, "against `torch.compile` in a graph", "of a copy's bandwidth"], rows)
+
+
+def gpu_parzen(cases: Cases) -> str:
+    jobs = ("ours", "float32", "TF32")
+    rows = [
+        [name[7:-1], *ratios(case, ["float32", "TF32"]), *(f"{case['error'][job]:.0e}" for job in jobs)]
+        for name, case in cases.items()
+        if name.startswith("parzen[")
+    ]
+    header = ["sigma", "ours", "against float32", "against TF32", "our error", "float32's", "TF32's"]
+    others = [[name, duration(time)] for name, time in cases["parzen, other calls"]["seconds"].items()]
+    return table(header, rows) + "\n\n" + table(["other calls, at sigma 0.17", "time"], others)
+
+
+def gpu_models(cases: Cases) -> str:
+    titles = {"training": "a step at every level", "sampling": "50,000 samples"}
+    rows = [
+        [f"`{preset}`, {title}", *ratios(cases[f"{job}[{preset}]"], ["plain"])]
+        for job, title in titles.items()
+        for preset in ("default", "cifar10-paper")
+    ]
+    return table(["job", "ours", "against plain"], rows)
+
+
+def headlines(cpu: Cases, gpu: Cases) -> list[tuple[str, str, dict[str, Any], str]]:
+    """Each job's title, hardware, case and accuracy."""
+    parzen, on_gpu = cpu["parzen[cifar10]"], gpu["parzen[0.17]"]
+    pyramid, loss = "`laplacian_pyramid`, ", "`laplacian_loss` with backward, 16x3x256x256"
+    found = [
+        (pyramid + "128x3x32x32", cpu["pyramid[laplacian_pyramid-128x3x32x32]"], gpu["laplacian_pyramid[128x3x32x32]"]),
+        (pyramid + "one 1080p frame", cpu["pyramid[laplacian_pyramid-1080p]"], gpu["laplacian_pyramid[1080p]"]),
+        (loss, cpu["loss[16x3x256x256]"], gpu["laplacian_loss[16x3x256x256]"]),
+        ("Parzen on CIFAR-10, 10,000 x 50,000", parzen, on_gpu),
+    ]
+    return [
+        (title, hardware, case, f"{case['error']['ours']:.0e} nats" if "error" in case else "float32 rounding")
+        for title, *both in found
+        for hardware, case in zip(("2 cores", "H100"), both)
+    ]
+
+
+def headline(cpu: Cases, gpu: Cases) -> str:
+    names = {
+        "conv": "convolutions",
+        "conv channels-last": "convolutions",
+        "TF32": "a TF32 product",
+        "NumPy": "a NumPy product",
+    }
+    rows = []
+    for title, hardware, case, accuracy in headlines(cpu, gpu):
+        ours, rival, _, ratio = against_best(case)
+        rows.append([title, hardware, ours, f"{ratio} {names.get(rival, rival)}", accuracy])
+    return table(["job", "on", "time", "against the fastest peer", "error"], rows)
+
+
+def chart(cpu: Cases, gpu: Cases, path: Path) -> None:
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes, found = figure.subplots(), headlines(cpu, gpu)
+    for offset, part in zip((-0.2, 0.2), (found[::2], found[1::2])):
+        gains = [case["seconds"][against_best(case)[1]] / case["seconds"]["ours"] for _, _, case, _ in part]
+        bars = axes.barh([row + offset for row in range(len(part))], gains, 0.4, label=part[0][1])
+        axes.bar_label(bars, fmt="%.1fx", padding=2)
+    axes.set_yticks(range(len(found) // 2), [title.replace("`", "") for title, *_ in found[::2]])
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="speed against the fastest peer", xmargin=0.1)
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, metadata={"Software": None})
+
+
+def machine(about: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
-    parts = {make.__name__: make(results["cases"]) for make in (pyramids, single, loss, variants, parzen, streaming)}
-    parts["machine"] = (
-        f"{about['cpu']}; {about['threads']} threads, {about['instruction_set']}. Python {about['python']}, {versions}."
-    )
-    text = re.sub(
-        r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{parts[m[2]]}\n{m[3]}", page.read_text(), flags=re.S
-    )
-    page.write_text(text)
+    hardware = about["gpu"] or f"{about['cpu']}; {about['threads']} threads, {about['instruction_set']}"
+    return f"{hardware}. Python {about['python']}, {versions}."
+
+
+def main() -> None:
+    cpu, gpu = (json.loads((ROOT / "benches" / name).read_text()) for name in ("results.json", "results-gpu.json"))
+    on_cpu = (pyramids, single, loss, variants, parzen, streaming, models, breadth, start)
+    parts = {make.__name__: make(cpu["cases"]) for make in on_cpu}
+    parts |= {make.__name__: make(gpu["cases"]) for make in (gpu_pyramids, gpu_parzen, gpu_models)}
+    parts |= {"machine": machine(cpu["machine"]), "gpu_machine": machine(gpu["machine"])}
+    parts["headline"] = headline(cpu["cases"], gpu["cases"])
+    chart(cpu["cases"], gpu["cases"], ROOT / "docs" / "images" / "speed.png")
+    for page in (ROOT / "docs" / "benchmarks.md", ROOT / "README.md"):
+        marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.S)
+        page.write_text(marked.sub(lambda m: f"{m[1]}{parts[m[2]]}\n{m[3]}", page.read_text()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The model: one generator per level, each adding a band to the enlarged coarser image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lapgan_fast import nets
 from lapgan_fast.config import Config
 from lapgan_fast.data.images import centre_crop
+from lapgan_fast.nets.inference import for_sampling, uses_bfloat16
 from lapgan_fast.nets.spec import Spec, channels_last
 from lapgan_fast.pyramid.ops import gaussian_pyramid, pyr_up
 
@@ -43,8 +44,7 @@ class Level(nn.Module):
             self.register_buffer(name, torch.full((config.channels, *self.spec.size), 0.5))
 
     def noise(self, count: int, source: torch.Generator | None = None) -> Tensor:
-        """From a generator on the CPU, a seed means the same on every device."""
-        noise = torch.empty(count, *self.spec.noise_shape, device=self.mean.device if source is None else "cpu")
+        noise = torch.empty(count, *self.spec.noise_shape, device=self.mean.device if source is None else source.device)
         noise = (
             noise.normal_(generator=source)
             if self.settings.noise == "normal"
@@ -74,8 +74,13 @@ class Cascade(nn.Module):
     def __init__(self, config: Config, levels: Sequence[Level]) -> None:
         super().__init__()
         self.config, self.levels = config, nn.ModuleList(levels)
-        self.block = max(2, min(128, 2**17 // (config.crop[0] * config.crop[1])))
         self.eval()
+
+    @property
+    def block(self) -> int:
+        """The most images that are made at once. Fewer would leave a GPU waiting for launches."""
+        block = max(2, min(128, 2**17 // (self.config.crop[0] * self.config.crop[1])))
+        return 16 * block if self.device.type == "cuda" else block
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -120,13 +125,13 @@ class Cascade(nn.Module):
     ) -> Iterator[list[Tensor]]:
         """As `stream`, with the images of every level, fine to coarse, down to the given ones."""
         given, seed, depth = self._checked_labels(n, labels), _checked_seed(seed), self._depth(coarse)
-        for start in range(0, n, self.block):
-            part, count = slice(start, start + self.block), min(self.block, n - start)
-            noises, chosen = self._draw(seed, start // self.block, depth)
+        generate = self._generator()
+        for start, size in self._blocks(n):
+            noises, chosen = self._draw(seed, start, size, depth)
             if given is not None:
-                chosen = self._filled(given[part])
-            low = None if coarse is None else self._filled(coarse[part]).float()
-            yield [stage[:count] for stage in self._generate(noises, chosen, low) + ([] if low is None else [low])]
+                chosen = self._filled(given[start:], size)
+            low = None if coarse is None else self._filled(coarse[start:], size).float()
+            yield [stage[: n - start] for stage in generate(noises, chosen, low) + ([] if low is None else [low])]
 
     def interpolate(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Tensor:
         """[n, steps, C, H, W]: row i goes from the noise of image i of this seed to that of image i of the next."""
@@ -136,45 +141,55 @@ class Cascade(nn.Module):
         """As `interpolate`, a block of rows at a time."""
         if n < 1 or steps < 2:
             raise ValueError(f"an interpolation needs at least one row and two steps, not {n} and {steps}")
-        given, seed = self._checked_labels(n, labels), _checked_seed(seed)
-        for start in range(0, n, self.block):
-            (first, chosen), (last, _) = (
-                self._draw(s, start // self.block, len(self.levels)) for s in (seed, seed + 1)
-            )
-            count = min(self.block, n - start)
-            chosen = chosen if given is None else self._filled(given[start : start + count])
+        given, seed, generate = self._checked_labels(n, labels), _checked_seed(seed), self._generator()
+        for start, size in self._blocks(n):
+            (first, chosen), (last, _) = (self._draw(s, start, size, len(self.levels)) for s in (seed, seed + 1))
+            count = min(size, n - start)
+            chosen = chosen if given is None else self._filled(given[start:], size)
             # Around a circle, not along a line, so that the noise keeps its variance.
             path = [
                 [angle.cos() * a[:count] + angle.sin() * b[:count] for a, b in zip(first, last)]
                 for angle in torch.linspace(0, torch.pi / 2, steps)
             ]
-            yield torch.stack([self._generate(z, None if chosen is None else chosen[:count], None)[0] for z in path], 1)
+            yield torch.stack([generate(z, None if chosen is None else chosen[:count], None)[0] for z in path], 1)
 
-    def _generate(self, noises: list[Tensor], labels: Tensor | None, coarse: Tensor | None) -> list[Tensor]:
-        was_training = self.training
-        try:
-            with torch.no_grad():
-                return [stage.clamp(0, 1) for stage in self.eval()(noises, labels, coarse)]
-        finally:
-            self.train(was_training)
+    def _generator(self) -> Callable[[list[Tensor], Tensor | None, Tensor | None], list[Tensor]]:
+        """`forward` for sampling: with the weights as they now are, in the precision of training, and clamped."""
+        frozen = for_sampling(self, fold=all(level.generator != "custom" for level in self.config.levels))
+        bfloat16 = uses_bfloat16(self.config.precision, self.device)
 
-    def _draw(self, seed: int, block: int, depth: int) -> tuple[list[Tensor], Tensor | None]:
+        def generate(noises: list[Tensor], labels: Tensor | None, coarse: Tensor | None) -> list[Tensor]:
+            with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, bfloat16):
+                return [stage.clamp_(0, 1) for stage in frozen(noises, labels, coarse)]
+
+        return generate
+
+    def _blocks(self, n: int) -> Iterator[tuple[int, int]]:
+        """The start and the size of each block. On a CPU they begin small, so that a few images cost little."""
+        start, most = 0, self.block
+        while start < n:
+            size = min(most, 1 << max(start.bit_length() - 2, 2)) if self.device.type == "cpu" else most
+            yield start, size
+            start += size
+
+    def _draw(self, seed: int, start: int, size: int, depth: int) -> tuple[list[Tensor], Tensor | None]:
         def source(stream: int) -> torch.Generator:
-            return torch.Generator().manual_seed(derived_seed(seed, block, stream))
+            return torch.Generator(self.device).manual_seed(derived_seed(seed, start, stream))
 
-        noises = [self.level(index).noise(self.block, source(index + 1)) for index in range(depth)]
+        noises = [self.level(index).noise(size, source(index + 1)) for index in range(depth)]
         if not self.classes:
             return noises, None
-        counts = torch.tensor(self.config.class_counts, dtype=torch.float64, device="cpu")
-        return noises, torch.multinomial(counts, self.block, replacement=True, generator=source(0)).to(self.device)
+        counts = torch.tensor(self.config.class_counts, dtype=torch.float32).to(self.device, non_blocking=True)
+        return noises, torch.multinomial(counts, size, replacement=True, generator=source(0))
 
-    def _filled(self, values: Tensor) -> Tensor:
-        return values[torch.arange(self.block, device=values.device).clamp(max=len(values) - 1)].to(self.device)
+    def _filled(self, values: Tensor, size: int) -> Tensor:
+        """The first `size` values, with the last repeated if there are too few."""
+        return values[torch.arange(size, device=values.device).clamp(max=len(values) - 1)].to(self.device)
 
     def _collect(self, n: int, blocks: Iterator[Tensor]) -> Tensor:
         images = torch.empty(max(n, 0), self.config.channels, *self.config.crop, device=self.device)
-        for index, block in enumerate(blocks):
-            images[index * self.block : (index + 1) * self.block] = block
+        for block, (start, size) in zip(blocks, self._blocks(n)):
+            images[start : start + size] = block
         return images
 
     def _depth(self, coarse: Tensor | None) -> int:

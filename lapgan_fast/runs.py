@@ -16,6 +16,7 @@ from lapgan_fast.cascade import Cascade, Level
 from lapgan_fast.config import Config, validated
 
 FORMAT = 1
+SHIPPED = Path(__file__).with_name("shipped")
 
 
 @dataclass
@@ -110,10 +111,16 @@ def load_weights(module: torch.nn.Module, weights: dict[str, Tensor], path: Path
 
 
 def load(
-    run: str | os.PathLike[str], *, device: torch.device | str | None = None, generator: nets.Factory | None = None
+    run: str | os.PathLike[str] | None = None,
+    *,
+    device: torch.device | str | None = None,
+    generator: nets.Factory | None = None,
 ) -> Cascade:
-    """The cascade of a run folder, on the GPU if there is one. A run with its own generators needs their factory."""
-    folder = Run(run)
+    """The cascade of a run folder, by default the shipped CIFAR-10 model, on the GPU if there is one.
+
+    A run with its own generators needs their factory.
+    """
+    folder = Run(SHIPPED if run is None else run)
     config, levels = folder.read()[0], []
     for index in range(len(config.levels)):
         groups, progress = folder.restore(index, only_sampled=True)

@@ -53,7 +53,9 @@ def _hints(*given: Any) -> Any:
 def train(
     out: Annotated[Path, Option(help="The run folder. The same command resumes it.")],
     data: Annotated[str, Argument(help="A folder, an archive, an array, or digits, cifar10 or stl10.")] = "digits",
-    preset: Annotated[str, Option(help="default, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")] = "default",
+    preset: Annotated[
+        str, Option(help="default, large, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")
+    ] = "default",
     minutes: Annotated[float | None, Option(help="The time for the whole run; 10 by default.")] = None,
     steps: Annotated[int | None, Option(help="The steps for each level, instead of a time.")] = None,
     size: Size = None,
@@ -70,7 +72,7 @@ def train(
     pixel_range: Range = None,
     device: Device = None,
 ) -> None:
-    """Train a cascade, level by level."""
+    """Train a cascade."""
     settings: dict[str, Any] = {
         "size": _size(size),
         "batch_size": batch_size,
@@ -104,7 +106,7 @@ def train(
 
 @app.command()
 def sample(
-    run: Annotated[Path, Argument(help="A run folder.")],
+    run: Annotated[Path | None, Argument(help="A run folder. By default, the shipped CIFAR-10 model.")] = None,
     out: Annotated[Path, Option(help="A picture for a grid, a .npy, or a new folder.")] = Path("samples.png"),
     n: Annotated[int | None, Option("-n", min=1, help="How many: 64 by default, 8 rows, or all of --from.")] = None,
     label: Annotated[str | None, Option("--class", help="A class's name or number.")] = None,

@@ -1,6 +1,5 @@
 """`lapgan-fast sample`"""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def _coarse_images(cascade: Cascade, source: Path, hints: Hints, most: int | Non
 
 
 def sample(
-    run: Path,
+    run: Path | None,
     n: int | None,
     out: Path,
     label: str | None,
@@ -51,7 +50,6 @@ def sample(
         coarse = _coarse_images(cascade, source, hints, n).repeat_interleave(draws, 0)
         n, columns = len(coarse), draws if draws > 1 else None
     n = n or (8 if strip or interpolate else 64)
-    block_count = math.ceil(n / cascade.block)
 
     blocks: Iterator[Tensor] = cascade.stream(n, chosen, seed, coarse)
     if interpolate:
@@ -61,5 +59,5 @@ def sample(
         blocks = (export.side_by_side(stages[::-1]).flatten(0, 1) for stages in cascade.stages(n, chosen, seed, coarse))
         columns = len(cascade.levels) if coarse is None else 2 + config.sizes.index(tuple(coarse.shape[2:]))
         n *= columns
-    export.save(terminal.track(blocks, "Sampling", block_count), (n, config.channels, *config.crop), out, columns)
+    export.save(terminal.track_rows(blocks, "Sampling", n), (n, config.channels, *config.crop), out, columns)
     print(f"Wrote {n} images to {out} (seed {seed})")

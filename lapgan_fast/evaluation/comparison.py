@@ -107,14 +107,8 @@ class _Bench:
         if "flat" not in estimators:
             return row, pictures
 
-        def blocks() -> Iterable[Tensor]:
-            with terminal.bars() as bars:
-                task = bars.add_task(f"Sampling {subject.name}", total=counts["samples"])
-                for block in subject.samples(counts["samples"]):
-                    bars.advance(task, len(block))
-                    yield scale.apply(centre_crop(block, self.crop))
-
-        samples = joined(blocks())
+        blocks = terminal.track_rows(subject.samples(counts["samples"]), f"Sampling {subject.name}", counts["samples"])
+        samples = joined(scale.apply(centre_crop(block, self.crop)) for block in blocks)
         validation, test = (
             scale.apply(self.real(getattr(self.data, split), counts[split])) for split in ("validation", "test")
         )

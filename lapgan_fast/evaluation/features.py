@@ -33,9 +33,8 @@ class FeatureNetwork:
     def __call__(self, images: Tensor, cached: bool = False) -> Tensor:
         """[N, F], for images [N, C, H, W] in [0, 1]. Cached features are found by the images' and weights' bytes."""
         if not cached:
-            return torch.cat(
-                [self._batch(batch) for batch in terminal.track(images.split(8 * 299**2 // self.side**2), "Features")]
-            )
+            batches = images.split((128 if self.device.type == "cuda" else 8) * 299**2 // self.side**2)
+            return torch.cat([self._batch(batch) for batch in terminal.track(batches, "Features")])
         digest = hashlib.sha256(repr((self.side, images.shape)).encode())
         for tensor in (*images.split(1024), *self.model.state_dict().values()):
             digest.update(tensor.contiguous().cpu().numpy())

@@ -6,6 +6,7 @@ level, where the band is the image. `labels` is None without classes. Images are
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
@@ -25,7 +26,8 @@ GENERATORS: dict[str, Factory] = {
 }
 DISCRIMINATORS: dict[str, Factory] = {
     "compact": default.CompactDiscriminator,
-    "bare": default.BareDiscriminator,
+    "compact-bare": partial(default.without_norms, default.CompactDiscriminator),
+    "patch-bare": partial(default.without_norms, default.PatchDiscriminator),
     "patch": default.PatchDiscriminator,
     "dense": paper.DenseDiscriminator,
     "goodfellow": paper.GoodfellowDiscriminator,
@@ -33,7 +35,7 @@ DISCRIMINATORS: dict[str, Factory] = {
     "lsun": paper.LsunDiscriminator,
     "dcgan": dcgan.Discriminator,
 }
-_COARSEST_ONLY = ("compact", "bare", "dense", "goodfellow", "dcgan")
+_COARSEST_ONLY = ("compact", "compact-bare", "dense", "goodfellow", "dcgan")
 
 
 def find(table: dict[str, Factory], name: str, spec: Spec, custom: Factory | None) -> Factory:

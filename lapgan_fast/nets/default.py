@@ -77,16 +77,6 @@ class CompactDiscriminator(nn.Module):
         return self.verdict(maps.permute(0, 2, 3, 1).reshape(len(image), 1, -1), labels)
 
 
-class BareDiscriminator(CompactDiscriminator):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
-        self.layers = nn.Sequential(*(layer for layer in self.layers if not isinstance(layer, nn.BatchNorm2d)))
-        for layer in self.layers:
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight, 0.2)
-                layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
-
-
 class DetailGenerator(nn.Module):
     """Works at half its level's size, and with depth also at a quarter, where it sees more of the image."""
 
@@ -132,3 +122,14 @@ class PatchDiscriminator(nn.Module):
     def forward(self, image: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
         maps = self.layers(channels_last(padded_to_multiple(torch.cat([image, 4 * (image - low)], 1), self.stride)))
         return self.verdict(maps.flatten(2).mT, labels)
+
+
+def without_norms(kind: type[CompactDiscriminator | PatchDiscriminator], spec: Spec) -> nn.Module:
+    """Slower to start, but in long runs it does not overpower the generator."""
+    net = kind(spec)
+    net.layers = nn.Sequential(*(layer for layer in net.layers if not isinstance(layer, nn.BatchNorm2d)))
+    for layer in net.layers:
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, 0.2)
+            layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
+    return net

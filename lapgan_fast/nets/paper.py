@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lapgan_fast.nets.spec import Spec, channels_last, one_hot, with_labels
+from lapgan_fast.nets.spectral import WideConv2d
 
 
 def _normal_weights(module: nn.Module, deviation: float) -> None:
@@ -25,6 +26,24 @@ class DenseGenerator(nn.Module):
             nn.ReLU(),
             nn.Linear(width, spec.values),
         )
+        self.initialise()
+
+    @torch.no_grad()
+    def initialise(self) -> None:
+        """Hidden units start large and rarely active, and the output near zero.
+
+        From the usual start, all noise vectors share most of their features, so the paper's SGD moves all samples
+        together and they collapse to one image.
+        """
+        labels = torch.randint(self.spec.classes, (256,)) if self.spec.classes else None
+        features = with_labels(2 * torch.rand(256, *self.spec.noise_shape) - 1, labels, self.spec.classes)
+        for layer, gain in zip(self.layers[::2], (30, 14, 5e-4)):  # type: ignore[arg-type]
+            layer.weight.normal_(std=gain / layer.in_features**0.5)
+            layer.bias.zero_()
+        for layer in self.layers[:4:2]:  # type: ignore[union-attr]
+            deviation, mean = torch.std_mean(layer(features), 0)
+            layer.bias -= mean + 2 * deviation
+            features = layer(features).relu()
 
     def forward(self, noise: Tensor, low: None, labels: Tensor | None) -> Tensor:
         return self.layers(with_labels(noise, labels, self.spec.classes)).view(-1, self.spec.channels, *self.spec.size)
@@ -43,6 +62,8 @@ class DenseDiscriminator(nn.Module):
             nn.Dropout(0.5),
             nn.Linear(width, 1),
         )
+        for layer in self.layers[:4:3]:  # type: ignore[union-attr]
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
 
     def forward(self, image: Tensor, low: None, labels: Tensor | None) -> Tensor:
         return self.layers(with_labels(image.flatten(1), labels, self.classes))
@@ -52,6 +73,8 @@ class GoodfellowGenerator(DenseGenerator):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.layers[3] = nn.Sigmoid()
+
+    def initialise(self) -> None:
         _normal_weights(self, 0.05)
 
 
@@ -92,7 +115,7 @@ class RefinerGenerator(nn.Module):
         self.first = nn.Sequential(_same(1 + spec.channels, spec.width, 7), nn.ReLU(inplace=True))
         self.label = ClassPlane(spec.classes, spec.size)
         self.rest = nn.Sequential(
-            _same(spec.width + self.label.planes, spec.width, 7),
+            WideConv2d(spec.width + self.label.planes, spec.width, 7),
             nn.ReLU(inplace=True),
             _same(spec.width, spec.channels, 5),
         )

@@ -11,6 +11,7 @@ from torch.nn.functional import softplus
 from lapgan_fast import nets
 from lapgan_fast.cascade import Level, derived_seed, net_spec
 from lapgan_fast.config import Config, LevelSettings
+from lapgan_fast.nets.inference import uses_bfloat16
 from lapgan_fast.training.batches import Batch, Batches, Store, pixel_statistics, shifted
 from lapgan_fast.training.graphs import Replayed
 from lapgan_fast.training.ranks import Team
@@ -29,15 +30,6 @@ def _optimizer(module: nn.Module, settings: LevelSettings, rate: float) -> torch
         on_gpu = next(module.parameters()).is_cuda
         return torch.optim.Adam(module.parameters(), rate, settings.betas, fused=True, capturable=on_gpu)
     return torch.optim.SGD(module.parameters(), **paper_schedule(0, rate), fused=True)  # type: ignore[arg-type]
-
-
-def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    """Where the hardware lacks it, bfloat16 is far slower than float32."""
-    if precision != "auto":
-        return precision == "bfloat16"
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def seed_torch(device: torch.device, seed: int) -> None:
@@ -124,10 +116,19 @@ class Duel:
             )
         return band if batch.low is None else batch.low + band
 
-    def _fetch(self, stream: int, step: int, count: int) -> tuple[Tensor, Tensor]:
-        """This rank's part of the step's `count` images."""
-        ours = max(count // self.team.size, 1)
-        return self.batches.fetch(stream, (step * self.team.size + self.team.rank) * ours, ours)
+    @property
+    def _counts(self) -> tuple[int, ...]:
+        """How many real images a step takes from each stream."""
+        size = self.settings.batch_size
+        return (size // 2, size // 2, size) if self.settings.schedule == "paper" else (size,)
+
+    def fetch(self, step: int) -> list[Tensor]:
+        """This rank's part of the step's images: pixels and items for each stream in turn."""
+        turn, fetched = step * self.team.size + self.team.rank, []
+        for stream, count in enumerate(self._counts):
+            ours = max(count // self.team.size, 1)
+            fetched += self.batches.fetch(stream, turn * ours, ours)
+        return fetched
 
     def _update(self, name: str, loss: Tensor) -> None:
         loss.backward()
@@ -136,18 +137,16 @@ class Duel:
 
     def step(self, step: int) -> Tensor:
         """Update D and then G. Returns the STATISTICS without waiting for the device."""
-        settings, size = self.settings, self.settings.batch_size
         seed = derived_seed(self.config.seed, self.index, step, self.team.rank, 1)
         seed_torch(self.device, seed)
-        counts = (size // 2, size // 2, size) if settings.schedule == "paper" else (size,)
         epoch = None  # that the optimisers' settings depend on
-        if settings.optimizer == "sgd":
-            epoch = step * counts[0] // self.batches.epoch_size
+        if self.settings.optimizer == "sgd":
+            epoch = step * self._counts[0] // self.batches.epoch_size
             for optimizer, rate in zip(self.optimizers.values(), self._rates):
                 optimizer.param_groups[0].update(paper_schedule(epoch, rate))
-        fetched = [tensor for stream, count in enumerate(counts) for tensor in self._fetch(stream, step, count)]
+        fetched = self.fetch(step)
         statistics = self._play(*fetched) if self.replayed is None else self.replayed(seed, epoch, *fetched)
-        self._update_average(step)
+        self.update_average(step)
         return statistics
 
     def _play(self, *fetched: Tensor) -> Tensor:
@@ -182,7 +181,7 @@ class Duel:
             return torch.stack([judge_loss, loss, on_real.sigmoid().mean(), on_generated.sigmoid().mean()])
 
     @torch.no_grad()
-    def _update_average(self, step: int) -> None:
+    def update_average(self, step: int) -> None:
         if self.average is not None:
             # Early on the average is short, or it would remember the untrained weights.
             torch._foreach_lerp_(*self._averaged, 1 - min(self.settings.average, step / (step + 10)))

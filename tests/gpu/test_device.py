@@ -6,6 +6,14 @@ import torch
 from torch.testing import assert_close
 
 import lapgan_fast as lf
+from lapgan_fast.config import Layers
+from lapgan_fast.data.images import Images
+from lapgan_fast.parzen.engine import Engine
+from lapgan_fast.parzen.plan import Method
+from lapgan_fast.parzen.terms import Terms
+from lapgan_fast.training.batches import Store
+from lapgan_fast.training.duel import Duel
+from lapgan_fast.training.ranks import Team
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -58,3 +66,52 @@ def test_the_contract_holds_whatever_tf32_allows(monkeypatch):
         parzen_truth.assert_within_contract(row[:50], x[:50], y, sigma)
     parzen_truth.assert_within_contract(lf.parzen_log_prob(x, y, 0.1)[:50], x[:50], y, 0.1)
     assert torch.equal(values, lf.parzen_sweep(x, y, [0.1, 2, 20]))
+
+
+@pytest.mark.parametrize("kind", ["smooth", "clustered", "uniform", "flat"])
+@pytest.mark.parametrize("dimensions", [9, 256, 3072, 20_000])
+def test_products_round_no_worse_than_the_planner_assumes(kind, dimensions):
+    from lapgan_fast.parzen import gpu
+
+    if kind in ("uniform", "flat"):
+        y = torch.rand(500, dimensions if kind == "uniform" else 1, device="cuda").expand(-1, dimensions).contiguous()
+    else:
+        y = parzen_truth.draw(kind, 1, 500, dimensions)[1].cuda()
+    centre = Engine(y, "").centre
+    dots, norms = gpu.product(y, centre, y[:100] - centre)
+    norms, truth = norms[:, None] + norms[:100], parzen_truth.distances(y[:100], y).T
+    error, (worst, likely) = (norms - 2 * dots - truth).abs(), gpu.rounding(torch.float32, dimensions)
+    assert 0 < (error / norms).max() <= worst
+    assert (error <= likely * (norms - truth / 2))[truth <= norms].all()
+
+
+def test_a_screen_that_prunes_little_gives_way_to_dense_tiles():
+    x, y = (rows.cuda() for rows in parzen_truth.draw("smooth", 500, 20_000, 256))
+    engine, ones = Engine(y, "", prepared=True), x.new_ones(1, len(x), dtype=torch.float64)
+    methods = [engine.sums(x, Terms(ones * a), 1e-4)[0].plan.method for a in (100, 1e-3)]
+    assert methods == [Method.SCREEN, Method.DENSE]
+    for sigma in (0.07, 20):
+        parzen_truth.assert_within_contract(lf.Parzen(y).log_prob(x, sigma)[:50], x[:50], y, sigma)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_a_replayed_step_equals_an_eager_one(optimizer, shapes, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    settings = {"optimizer": optimizer, "precision": "float32", "batch_size": 50, "mirror": True, "shift": 0}
+    facts = {"classes": [], "class_counts": [], "training_images": 120, "fingerprint": ""}
+    config = Layers("default", None, settings).resolve((3, 16, 16), **facts)
+    for index in range(2):
+        replayed, eager = (Duel(config, index, Store(Images(shapes[0]), torch.device("cuda")), Team()) for _ in "ab")
+        eager.replayed = None
+        # Eight steps cross three epochs, and SGD's settings change with each.
+        assert_close(*(torch.stack([duel.step(step) for step in range(8)]) for duel in (replayed, eager)))
+        assert_close(replayed.state(), eager.state())
+
+
+def test_levels_train_side_by_side_and_resume(shapes, tmp_path):
+    for steps in (100, 400):
+        cascade = lf.train(shapes, tmp_path, steps=steps)
+    red = cascade.sample(50, "red", seed=0)
+    assert red.is_cuda and red[:, 0].mean() > red[:, 2].mean() + 0.1
+    assert torch.equal(red[:3], cascade.sample(3, "red", seed=0))

@@ -68,6 +68,14 @@ def test_an_epoch_has_each_of_the_four_crops_once():
     assert distance.max() < 1e-8 and sorted(index[:, 0].tolist()) == list(range(32))
 
 
+def test_the_dense_generator_does_not_collapse_under_the_papers_sgd():
+    level = duel("cifar10-paper", 2, classes=0, generator_width=600, discriminator_width=100, batch_size=32)
+    for step in range(300):
+        level.step(step)
+    real = lf.pyr_down(level.batches.images.tensor()[..., :28, :28], 8, filter="box")
+    assert level.level(level.level.noise(100), None, None).std(0).mean() > 0.3 * real.std(0).mean()
+
+
 def test_lsun_paper():
     level = duel("lsun-paper", 3, classes=0)
     assert weights(level.level) == [(64, 4, 7, 7), (368, 16, 7, 7), (128, 92, 7, 7), (224, 32, 5, 5), (3, 224, 7, 7)]

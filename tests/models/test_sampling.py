@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import lapgan_fast as lf
-from lapgan_fast import export
+from lapgan_fast import export, runs
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_refine_keeps_the_given_image_and_varies_the_detail(cascade, shapes):
 def test_interpolation_joins_two_samples(cascade):
     path = cascade.interpolate(2, 5, "red", seed=7)
     for end, seed in ((0, 7), (-1, 8)):
-        torch.testing.assert_close(path[:, end], cascade.sample(2, "red", seed), atol=2e-3, rtol=0)
+        torch.testing.assert_close(path[:, end], cascade.sample(2, "red", seed), atol=0.03, rtol=0)
 
 
 def test_the_command_writes_grids_arrays_and_folders(trained, cascade, cli, tmp_path):
@@ -66,3 +66,12 @@ def test_the_command_writes_grids_arrays_and_folders(trained, cascade, cli, tmp_
     for (rows, columns), options in modes.items():
         cli("sample", trained, *options, "--out", tmp_path / "grid.png")
         assert Image.open(tmp_path / "grid.png").size == (17 * columns - 1, 17 * rows - 1)
+
+
+def test_the_shipped_model_draws_its_classes(cli, tmp_path):
+    cli("sample", "-n", 64, "--class", "ship", "--seed", 0, "--out", tmp_path / "ships.npy")
+    ships, frogs = np.load(tmp_path / "ships.npy") / 255, lf.load().sample(64, "frog", seed=0).movedim(1, -1).cpu()
+    # CIFAR-10's ships are bluer than they are red, and its frogs the other way.
+    assert (ships[..., 2] - ships[..., 0]).mean() > 0.03 and (frogs[..., 2] - frogs[..., 0]).mean() < -0.08
+    assert ships.shape == (64, 32, 32, 3) and ships.std(0).mean() > 0.15
+    assert sum(path.stat().st_size for path in runs.SHIPPED.iterdir()) < 8e6

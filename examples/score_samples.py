@@ -1,0 +1,21 @@
+"""Score another model's samples: python score_samples.py samples.npy validation.npy test.npy
+
+Each file holds uint8 images [N, H, W, C]. `lapgan-fast parzen` does the same for any layout, range or folder.
+"""
+
+import sys
+
+import numpy as np
+import torch
+
+import lapgan_fast as lf
+
+samples, validation, test = (torch.from_numpy(np.load(path)).movedim(-1, 1) / 255 for path in sys.argv[1:])
+
+score = lf.flat_likelihood(samples, validation, test).summary()
+print(f"Parzen log-likelihood {score['mean']:.1f} +/- {score['standard_error']:.1f} nats, for pixels in [0, 1]")
+print(f"sigma {score['sigma'][0]:.3f}, chosen on the validation images")
+
+count = min(len(samples), len(test), 2000)
+for level, distance in lf.sliced_wasserstein(samples[:count], test[:count]).items():
+    print(f"sliced Wasserstein distance at {level}: {distance:.0f}")

@@ -1,0 +1,44 @@
+"""The fast forms of layers and nets equal the plain ones."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import lapgan_fast as lf
+from lapgan_fast.nets.inference import for_sampling
+from lapgan_fast.nets.spectral import WideConv2d
+from lapgan_fast.training.batches import shifted
+
+
+@pytest.mark.parametrize(("height", "width", "side"), [(14, 14, 7), (9, 20, 5), (2, 1, 7)])
+def test_a_spectral_convolution_equals_the_direct_one(height, width, side):
+    layer, x = WideConv2d(5, 4, side), torch.randn(32, 5, height, width, requires_grad=True)
+    inputs, actual = (x, layer.weight, layer.bias), layer(x)
+    expected = nn.functional.conv2d(*(tensor.double() for tensor in inputs), padding=side // 2)
+    assert "Convolution" not in actual.grad_fn.name()
+    assert_close(actual.double(), expected, atol=1e-5, rtol=0)
+    seed = torch.randn_like(actual)
+    assert_close(*(torch.autograd.grad(y, inputs, seed.to(y)) for y in (actual, expected)), atol=3e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("run", ["trained", "shipped"])
+def test_folding_norms_changes_neither_the_images_nor_the_model(run, trained):
+    cascade = lf.load(trained if run == "trained" else None, device="cpu")
+    noises, labels = [level.noise(4) for level in cascade.levels], torch.tensor([0, 1, 1, 0])
+    with torch.no_grad():
+        before = cascade(noises, labels)
+        folded = for_sampling(cascade, fold=True)
+        assert_close(folded(noises, labels), before, atol=1e-4, rtol=0)
+        assert_close(cascade(noises, labels), before, atol=0, rtol=0)
+    assert sum(isinstance(layer, nn.BatchNorm2d) for layer in folded.modules()) == 1
+
+
+def test_each_image_is_shifted_by_its_own_offset():
+    images = torch.zeros(200, 2, 5, 7)
+    images[:, :, 2, 3] = torch.tensor([1.0, 2.0])
+    moved = shifted(images, 1)
+    assert torch.equal(moved[:, 1], 2 * moved[:, 0])
+    places = moved[:, 0].nonzero()
+    assert len(places) == 200
+    assert {tuple(place) for place in places[:, 1:].tolist()} == {(r, c) for r in (1, 2, 3) for c in (2, 3, 4)}

@@ -1,0 +1,72 @@
+"""The examples and the README's code, run as users run them."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import parzen_truth
+import pytest
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return runpy.run_path(str(ROOT / "examples" / name)), capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def photos(shapes, tmp_path):
+    for index, (image, label) in enumerate(zip(*shapes)):
+        (tmp_path / "photos" / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(tmp_path / "photos" / label / f"{index}.png")
+    return tmp_path / "photos"
+
+
+def readme_blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+
+
+def test_the_loss_example_learns(example):
+    first, *_, last = map(float, re.findall(r"loss (\S+)", example("laplacian_loss.py")[1]))
+    assert 0 < last < 0.8 * first
+
+
+def test_the_scoring_example_gives_the_true_likelihood(example, shapes, tmp_path):
+    paths = [tmp_path / f"{index}.npy" for index in range(3)]
+    for path, images in zip(paths, np.split(shapes[0], 3)):
+        np.save(path, images)
+    names, _ = example("score_samples.py", *paths)
+    truth = parzen_truth.log_prob(names["test"], names["samples"], names["score"]["sigma"][0])
+    assert names["score"]["mean"] == pytest.approx(truth.mean().item(), abs=1e-3)
+
+
+def test_the_photos_example_trains_and_resumes(example, photos, tmp_path):
+    first, output = example("train_on_photos.py", photos, tmp_path / "run", 0.005)
+    assert "Drew [16, 3, 16, 16]" in output and output.count(" nats") == 3
+    assert torch.equal(example("train_on_photos.py", photos, tmp_path / "run", 0.005)[0]["images"], first["images"])
+
+
+def test_the_readmes_python():
+    (block,) = readme_blocks("python")
+    exec(block, names := {})
+    assert names["x"].grad.abs().sum() > 0 and names["log_density"].shape == (16,)
+    assert names["images"].shape == (8, 3, 32, 32)
+
+
+def test_the_readmes_commands(cli, photos, monkeypatch):
+    monkeypatch.chdir(photos.parent)
+    lines = [line for block in readme_blocks("sh") for line in block.splitlines() if line.startswith("lapgan-fast")]
+    for line in lines:
+        shorter = ["--samples", 200] if " evaluate " in line else []
+        output = cli(*shlex.split(line.replace("--minutes 10", "--steps 2"), comments=True)[1:], *shorter)
+    assert "Parzen" in output and {path.name for path in Path().glob("*.png")} == {"cifar10.png", "grid.png"}
