@@ -79,13 +79,15 @@ class Batches:
 
     def fetch(self, stream: int, start: int, count: int) -> tuple[Tensor, Tensor]:
         """Stored pixels [B, H, W, C] and items [B, 3], at [start, start + count) of a stream of shuffled epochs."""
-        epoch, place = divmod(start, self.epoch_size)
-        on_host, items = (table[place : place + count] for table in self._epoch(stream, epoch))
-        pixels = self.store.take(on_host[:, 0], items[:, 0])  # type: ignore[arg-type]
-        if len(items) == count:
-            return pixels, items  # type: ignore[return-value]
-        rest = self.fetch(stream, start + len(items), count - len(items))
-        return torch.cat([pixels, rest[0]]), torch.cat([items, rest[1]])  # type: ignore[list-item]
+        parts = []
+        while count:
+            epoch, place = divmod(start, self.epoch_size)
+            on_host, on_device = self._epoch(stream, epoch)
+            rows, items = on_host[place : place + count, 0], on_device[place : place + count]
+            parts.append((self.store.take(rows, items[:, 0]), items))
+            start, count = start + len(rows), count - len(rows)
+        pixels, items = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts))
+        return pixels, items
 
     def prepare(self, pixels: Tensor, items: Tensor) -> Batch:
         """Crops and flips use torch's generator."""

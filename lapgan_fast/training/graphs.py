@@ -18,6 +18,7 @@ class Replayed:
         self._function, self._device, self._calls = function, device, 0
         # Graphs that shared the default generator would race for its seed when they run side by side.
         self._random = torch.Generator(device)
+        self._spare_stream = torch.cuda.Stream(device)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._constants: Any = None
 
@@ -39,7 +40,7 @@ class Replayed:
         # cuBLAS keeps a workspace for each stream, so graphs captured on one stream could not run side by side.
         stream = torch.cuda.current_stream(self._device)
         if stream == torch.cuda.default_stream(self._device):
-            stream = torch.cuda.Stream(self._device)
+            stream = self._spare_stream
         default = torch.cuda.default_generators[stream.device.index]
         before = default.graphsafe_get_state()
         default.graphsafe_set_state(self._random)
@@ -54,8 +55,8 @@ class Replayed:
 class Lane:
     """A level's own stream on a GPU, with a short queue, so that levels overlap and each goes at its own pace."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, alone: bool = False) -> None:
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and not alone else None
         self._ends: list[torch.cuda.Event] = []
         if self.stream is not None:
             self.stream.wait_stream(torch.cuda.current_stream(device))

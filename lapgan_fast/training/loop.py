@@ -180,7 +180,7 @@ def train_together(loops: Sequence[LevelLoop], budget: Budget) -> None:
     shown = any(loop.options.plots for loop in loops)
     with _deferred_signals() as signals, terminal.bars(shown) as bars, ExitStack() as stack:
         running = {
-            Lane(loop.duel.device): stack.enter_context(closing(loop.steps(budget, signals, bars)))  # type: ignore[type-var]
+            Lane(loop.duel.device, len(loops) == 1): stack.enter_context(closing(loop.steps(budget, signals, bars)))  # type: ignore[type-var]
             for loop in loops
         }
         while running:
