@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-TIMED_SECONDS = {"parzen": 35, "pyramids": 90, "models": 65}
 
 
 def stage(command: list[Any] | None, seconds: float, environment: dict[str, str]) -> dict[str, Any]:
@@ -53,7 +52,6 @@ def phases(options: argparse.Namespace, scratch: Path) -> list[tuple[float, dict
     tests = [
         *python,
         "pytest",
-        "-q",
         "--tb=short",
         "--disable-warnings",
         "-p",
@@ -65,15 +63,23 @@ def phases(options: argparse.Namespace, scratch: Path) -> list[tuple[float, dict
     chosen = "test_closed_forms" if options.rehearse else "(triton or cuda or test_device) and not property"
     sanitizer = shutil.which("compute-sanitizer")
     timings = [sys.executable, ROOT / "benches" / "gpu_timings.py"]
-    untimed = {
-        "info": [*cli, "info", "--check"],
-        "tests": [*tests, "tests/gpu/test_device.py", "tests/pyramid", "tests/parzen", "-k", chosen],
-        "compute-sanitizer": sanitizer and [sanitizer, "--error-exitcode", "1", *cli, "info", "--check"],
-        "compile the rivals": None if options.rehearse else [*timings, "compile"],
-        "train": [*timings, "train", scratch / "run"],
-    }
-    timed = [(limit, {f"time {name}": [*timings, name]}) for name, limit in TIMED_SECONDS.items()]
-    return [(90, {"build": None if options.no_build else install}), (190, untimed), *timed]
+    # The tests run alone: beside other stages they have run out of GPU memory and of time.
+    return [
+        (60, {"build": None if options.no_build else install}),
+        (130, {"tests": [*tests, "tests/gpu/test_device.py", "tests/pyramid", "tests/parzen", "-k", chosen]}),
+        (
+            100,
+            {
+                "info": [*cli, "info", "--check"],
+                "compute-sanitizer": sanitizer and [sanitizer, "--error-exitcode", "1", *cli, "info", "--check"],
+                "compile the rivals": [*timings, "compile"],
+                "train": [*timings, "train", scratch / "run"],
+            },
+        ),
+        (40, {"time parzen": [*timings, "parzen"]}),
+        (100, {"time pyramids": [*timings, "pyramids"]}),
+        (40, {"time models": [*timings, "models"]}),
+    ]
 
 
 def main() -> None:

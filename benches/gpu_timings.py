@@ -39,19 +39,25 @@ def graphed(job: Job) -> Job:
     return graph.replay
 
 
+SHAPES = bench_pyramid.SHAPES | {"odd": (7, 3, 333, 411), "32x3x1024x1024": (32, 3, 1024, 1024)}
+*_PYRAMID_SHAPES, _BEYOND_CACHE = SHAPES
+PYRAMID_CASES = [(op, _BEYOND_CACHE) for op in ("pyr_down", "pyr_up")]
+PYRAMID_CASES += [(op, shape) for op in ("laplacian_pyramid", "laplacian_loss") for shape in _PYRAMID_SHAPES]
+
+
+def pyramid_rivals(op: str, shape: str) -> dict[str, Job]:
+    x = torch.rand((1, 3, 16, 16) if REHEARSAL else SHAPES[shape], device=DEVICE)
+    return bench_pyramid.loss_rivals(x) if op == "laplacian_loss" else bench_pyramid.rivals(op, x, libraries=False)
+
+
 def pyramids() -> Cases:
-    def case(op: str, shape: tuple[int, ...]) -> dict[str, Any]:
-        x = torch.rand((1, 3, 16, 16) if REHEARSAL else shape, device=DEVICE)
-        jobs = bench_pyramid.loss_rivals(x) if op == "laplacian_loss" else bench_pyramid.rivals(op, x, libraries=False)
+    def case(op: str, shape: str) -> dict[str, Any]:
+        jobs = pyramid_rivals(op, shape)
         if not REHEARSAL and op.startswith("laplacian"):
             jobs |= {f"{name}, in a graph": graphed(jobs[name]) for name in ("ours", "torch.compile")}
         return timed(jobs)
 
-    for op in ("pyr_down", "pyr_up"):  # far larger than the cache
-        yield f"{op}[32x3x1024x1024]", functools.partial(case, op, (32, 3, 1024, 1024))
-    for op in ("laplacian_pyramid", "laplacian_loss"):
-        for name, shape in bench_pyramid.SHAPES.items():
-            yield f"{op}[{name}]", functools.partial(case, op, (7, 3, 333, 411) if name == "odd" else shape)
+    return ((f"{op}[{shape}]", functools.partial(case, op, shape)) for op, shape in PYRAMID_CASES)
 
 
 def smooth_images(count: int) -> Tensor:
@@ -110,29 +116,33 @@ def models() -> Cases:
         yield f"sampling[{preset}]", functools.partial(sampling, preset)
 
 
-def run(group: str, only: int | None = None) -> bool:
-    """Whether all cases ran. With `only`, that case runs to fill the compilers' caches, and is not recorded."""
-    cases, passed = list(GROUPS[group]()), True
-    for name, case in cases if only is None else cases[only : only + 1]:
+def run(group: str) -> bool:
+    """Whether all cases ran."""
+    passed = True
+    for name, case in GROUPS[group]():
         try:
             with torch.compiler.set_stance("force_eager") if REHEARSAL else nullcontext():
-                figures = case()
-            torch.compiler.reset()
-            if only is None:
-                record(name, figures)
-                print(name, {rival: f"{1e3 * time:.3f} ms" for rival, time in figures["seconds"].items()}, flush=True)
+                record(name, figures := case())
+            print(name, {rival: f"{1e3 * time:.3f} ms" for rival, time in figures["seconds"].items()}, flush=True)
         except Exception:
             traceback.print_exc()
             passed = False
+        torch.compiler.reset()
     return passed
 
 
+def compile_rival(op: str, shape: str) -> None:
+    pyramid_rivals(op, shape)["torch.compile"]()
+    torch.compiler.reset()
+    torch.cuda.empty_cache()
+
+
 def compile_all() -> bool:
-    """Compiling the rivals takes far longer than timing them, and many can compile at once."""
-    cases = [(group, index) for group in ("pyramids", "parzen") for index, _ in enumerate(GROUPS[group]())]
+    """Fills the compiler's cache. Compiling the rivals takes far longer than timing them, and several can at once."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 10), multiprocessing.get_context("spawn")) as pool:
-        return all([*pool.map(run, *zip(*cases))])
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(compile_rival, *zip(*PYRAMID_CASES[: 1 if REHEARSAL else None])))
+    return True
 
 
 GROUPS = {"pyramids": pyramids, "parzen": parzen, "models": models}

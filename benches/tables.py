@@ -163,10 +163,9 @@ def gpu_pyramids(cases: Cases) -> str:
             op, shape = name[:-1].split("[")
             eager = ratios(case, ["torch.compile", "conv"])
             graphed = ratios(case, ["torch.compile, in a graph"], "ours, in a graph") if "laplacian" in op else ["", ""]
-            share = f"{case['seconds']['copy'] / case['seconds']['ours']:.0%}" if op.startswith("pyr_") else ""
-            rows.append([f"`{op}`", shape, *eager, *graphed, share])
+            rows.append([f"`{op}`", shape, *eager, *graphed])
     header = ["op", "shape", "ours", "against `torch.compile`", "against eager", "ours in a graph"]
-    return table([*header, "against `torch.compile` in a graph", "of a copy's bandwidth"], rows)
+    return table([*header, "against `torch.compile` in a graph"], rows)
 
 
 def gpu_parzen(cases: Cases) -> str:
@@ -177,8 +176,7 @@ def gpu_parzen(cases: Cases) -> str:
         if name.startswith("parzen[")
     ]
     header = ["sigma", "ours", "against float32", "against TF32", "our error", "float32's", "TF32's"]
-    others = [[name, duration(time)] for name, time in cases["parzen, other calls"]["seconds"].items()]
-    return table(header, rows) + "\n\n" + table(["other calls, at sigma 0.17", "time"], others)
+    return table(header, rows)
 
 
 def gpu_models(cases: Cases) -> str:
@@ -187,8 +185,11 @@ def gpu_models(cases: Cases) -> str:
         [f"`{preset}`, {title}", *ratios(cases[f"{job}[{preset}]"], ["plain"])]
         for job, title in titles.items()
         for preset in ("default", "cifar10-paper")
+        if f"{job}[{preset}]" in cases
     ]
-    return table(["job", "ours", "against plain"], rows)
+    return (
+        table(["job", "ours", "against plain"], rows) if rows else "Training and sampling have not been raced on a GPU."
+    )
 
 
 def headlines(cpu: Cases, gpu: Cases) -> list[tuple[str, str, dict[str, Any], str]]:
@@ -197,7 +198,11 @@ def headlines(cpu: Cases, gpu: Cases) -> list[tuple[str, str, dict[str, Any], st
     pyramid, loss = "`laplacian_pyramid`, ", "`laplacian_loss` with backward, 16x3x256x256"
     found = [
         (pyramid + "128x3x32x32", cpu["pyramid[laplacian_pyramid-128x3x32x32]"], gpu["laplacian_pyramid[128x3x32x32]"]),
-        (pyramid + "one 1080p frame", cpu["pyramid[laplacian_pyramid-1080p]"], gpu["laplacian_pyramid[1080p]"]),
+        (
+            pyramid + "8x3x1024x1024",
+            cpu["pyramid[laplacian_pyramid-8x3x1024x1024]"],
+            gpu["laplacian_pyramid[8x3x1024x1024]"],
+        ),
         (loss, cpu["loss[16x3x256x256]"], gpu["laplacian_loss[16x3x256x256]"]),
         ("Parzen on CIFAR-10, 10,000 x 50,000", parzen, on_gpu),
     ]

@@ -56,7 +56,7 @@ def as_fid28(images: Tensor) -> Tensor:
     """The central 28x28, each stretched to the full range, which is how the LAPGAN authors released their samples."""
     if min(images.shape[2:]) < 28:
         raise ValueError(f"FID-28 needs images of at least 28x28, not {images.shape[2]}x{images.shape[3]}")
-    images = centre_crop(images, (28, 28))
+    images = centre_crop(images, (28, 28)).contiguous()
     low, high = images.amin((1, 2, 3), keepdim=True), images.amax((1, 2, 3), keepdim=True)
     return (images - low) / (high - low).clamp(min=1e-8)
 
@@ -83,7 +83,8 @@ def kernel_distance(samples: Tensor, real: Tensor) -> float:
     x, y = _checked(samples, real)
 
     def total(left: Tensor, right: Tensor) -> float:
-        return sum(float((rows @ right.T / x.shape[1] + 1).pow(3).sum()) for rows in left.split(1024))
+        one, gain = left.new_ones(()), 1 / x.shape[1]
+        return sum(float(torch.addmm(one, rows, right.T, alpha=gain).pow_(3).sum()) for rows in left.split(1024))
 
     within = [(total(s, s) - float((s.square().mean(1) + 1).pow(3).sum())) / (len(s) * (len(s) - 1)) for s in (x, y)]
     return sum(within) - 2 * total(x, y) / (len(x) * len(y))

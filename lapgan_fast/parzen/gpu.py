@@ -90,11 +90,10 @@ def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Ten
 
 
 def chunk(method: Method, dimensions: int) -> tuple[int, int]:
-    """A job's tile and marks take a few gigabytes at most."""
+    """A job's tile and marks take about a gigabyte at most."""
     if method == Method.SCREEN:
         return 2**14, 2**16
-    side = max(2**8, min(2**14, 2**26 // dimensions))
-    return (2**12, 2**20) if method == Method.STREAM else (side, side)
+    return 2**12, max(2**8, min(2**14, 2**26 // dimensions)) if method != Method.STREAM else 2**20
 
 
 def _in_float16(codes: Codes) -> tuple[Tensor, Tensor, Tensor]:

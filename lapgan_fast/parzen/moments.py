@@ -92,9 +92,10 @@ class Group(NamedTuple):
 
 def groups(engine: Engine, queries: Queries, peak: Tensor) -> Iterator[Group]:
     method, dimensions = queries.plan.method, queries.x.shape[1]
-    most_rows = max(1, 2**23 // dimensions)
-    height = max(1, min(len(queries.x), most_rows, 2048))
-    most_pairs = (2**23 if method == Method.SCREEN else 2**21) // len(peak)
+    larger = 8 if peak.is_cuda else 1  # Each group costs a GPU a hundred launches.
+    most_rows = max(1, larger * 2**23 // dimensions)
+    height = max(1, min(len(queries.x), most_rows, larger * 2048))
+    most_pairs = larger * (2**23 if method == Method.SCREEN else 2**21) // len(peak)
     if engine.kernels is reference:
         most_pairs = 2**22 // dimensions  # The reference holds every difference.
     # An infinite floor keeps a spoiled row, or one with no terms, out of every pair's reach.

@@ -89,7 +89,7 @@ def without_codes(queries: int, samples: int, dimensions: int) -> Method:
 def code_width(queries: float, samples: int, dimensions: int) -> int:
     """Wider codes leave fewer pairs but take longer to make. Zero where no width can repay its preparation."""
     smaller = min(queries, samples)
-    if smaller < 200 or samples < 1500 or dimensions < 192:
+    if smaller < 200 or samples < 1500 or dimensions < 192 or queries * samples < 1e6:
         return 0
     return min(64 if smaller < 800 else 128 if smaller < 4000 else 256, max(64, dimensions // 128 * 32))
 
