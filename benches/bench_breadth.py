@@ -176,12 +176,13 @@ def test_command(compare: Any, benchmark: Any, command: str, size: str, tmp_path
     count, peaks = counted(size, 100, 1500), list[int]()
     data, run = tmp_path / "images.npy", tmp_path / "run"
     np.save(data, export.to_bytes(images(count)))
+    np.save(queries := tmp_path / "queries.npy", export.to_bytes(images(count // 5, 1)))
     lf.train(data, run, steps=1)
     arguments = {
         "train": [data, "--out", tmp_path / "new", "--steps", count // 100, "--retrain", "--level=0", "--level=1"],
         "sample": [run, "-n", count, "--out", tmp_path / "samples.npy"],
         "evaluate": [run, "--samples", count, "--test", count // 100],
-        "parzen": [data, data],
+        "parzen": [data, queries],
     }[command]
     compare({"ours": lambda: process(peaks, COMMAND_LINE, command, *arguments)}, rounds=1, warm_up=False)
     benchmark.extra_info["peak_bytes"] = {"ours": max(peaks)}

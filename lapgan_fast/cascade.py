@@ -168,7 +168,7 @@ class Cascade(nn.Module):
         """The start and the size of each block. On a CPU they begin small, so that a few images cost little."""
         start, most = 0, self.block
         while start < n:
-            size = min(most, 1 << max(start.bit_length() - 2, 2)) if self.device.type == "cpu" else most
+            size = min(most, 1 << max(start.bit_length() - 3, 2)) if self.device.type == "cpu" else most
             yield start, size
             start += size
 
