@@ -171,7 +171,8 @@ class LsunGenerator(nn.Module):
         )
 
     def forward(self, noise: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
-        return self.layers(self.label(torch.cat([noise, low], 1), labels))
+        # The last layer sums 11,000 inputs of unit variance. Undamped, the paper's SGD diverges within 50 steps.
+        return 0.1 * self.layers(self.label(torch.cat([noise, low], 1), labels))
 
 
 class LsunDiscriminator(nn.Module):
@@ -179,6 +180,8 @@ class LsunDiscriminator(nn.Module):
         super().__init__()
         height, width = (max(side, 13) for side in spec.size)
         self.label = ClassPlane(spec.classes, (height, width))
+        # SGD moves a logit in proportion to the number of its inputs, which reaches a million at 64x64.
+        self.gain = min(1, 8 / ((height - 12) * (width - 12)) ** 0.5)
         self.layers = nn.Sequential(
             nn.Conv2d(spec.channels + self.label.planes, 48, 3),
             nn.ReLU(inplace=True),
@@ -191,4 +194,4 @@ class LsunDiscriminator(nn.Module):
         )
 
     def forward(self, image: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
-        return self.layers(self.label(_at_least(image, 13), labels))
+        return self.gain * self.layers(self.label(_at_least(image, 13), labels))
