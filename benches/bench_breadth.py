@@ -188,6 +188,12 @@ def test_command(compare: Any, benchmark: Any, command: str, size: str, tmp_path
     benchmark.extra_info["peak_bytes"] = {"ours": max(peaks)}
 
 
+@pytest.fixture(autouse=True)
+def _with_bytecode(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Installed packages have it, and without it each process would time Python's compiler."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 def test_start(compare: Any, benchmark: Any) -> None:
     """Our import is timed inside its process, since torch's own varies by more than ours takes."""
     code = "import time, torch; t = time.perf_counter(); import lapgan_fast; print(time.perf_counter() - t)"
