@@ -28,6 +28,7 @@ class Repeated:
     def __init__(self, kernel: Any, programs: int, device: torch.device, *fixed: Any, **constants: Any) -> None:
         self.kernel, self.programs, self.device, self.fixed, self.constants = kernel, programs, device, fixed, constants
         self._start: Any = None
+        self._rest: list[Any] = []
 
     def __call__(self, *leading: torch.Tensor | None) -> None:
         if self._start is not None and torch.cuda.current_device() == self.device.index:

@@ -5,6 +5,9 @@ already mixed along the row, in registers, so each is read once. Strips run on t
 fill a tile too.
 """
 
+# mypy: disable-error-code="assignment"
+# Tuples grow as Triton unrolls the loops.
+
 import triton
 import triton.language as tl
 

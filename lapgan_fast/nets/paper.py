@@ -8,11 +8,14 @@ from lapgan_fast.nets.spec import Spec, channels_last, one_hot, with_labels
 from lapgan_fast.nets.spectral import WideConv2d
 
 
+def _linears(module: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+
+
 def _normal_weights(module: nn.Module, deviation: float) -> None:
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear):
-            nn.init.normal_(layer.weight, std=deviation)
-            nn.init.zeros_(layer.bias)
+    for layer in _linears(module):
+        nn.init.normal_(layer.weight, std=deviation)
+        nn.init.zeros_(layer.bias)
 
 
 class DenseGenerator(nn.Module):
@@ -37,12 +40,12 @@ class DenseGenerator(nn.Module):
         """
         labels = torch.randint(self.spec.classes, (256,)) if self.spec.classes else None
         features = with_labels(2 * torch.rand(256, *self.spec.noise_shape) - 1, labels, self.spec.classes)
-        for layer, gain in zip(self.layers[::2], (30, 14, 5e-4)):  # type: ignore[arg-type]
+        for layer, gain in zip(_linears(self), (30, 14, 5e-4)):
             layer.weight.normal_(std=gain / layer.in_features**0.5)
             layer.bias.zero_()
-        for layer in self.layers[:4:2]:  # type: ignore[union-attr]
+        for layer in _linears(self)[:2]:
             deviation, mean = torch.std_mean(layer(features), 0)
-            layer.bias -= mean + 2 * deviation
+            layer.bias.sub_(mean + 2 * deviation)
             features = layer(features).relu()
 
     def forward(self, noise: Tensor, low: None, labels: Tensor | None) -> Tensor:
@@ -62,7 +65,7 @@ class DenseDiscriminator(nn.Module):
             nn.Dropout(0.5),
             nn.Linear(width, 1),
         )
-        for layer in self.layers[:4:3]:  # type: ignore[union-attr]
+        for layer in _linears(self)[:2]:
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
 
     def forward(self, image: Tensor, low: None, labels: Tensor | None) -> Tensor:

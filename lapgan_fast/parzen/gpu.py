@@ -27,6 +27,7 @@ FIT_ITERATIONS = 1  # A second costs more in launches than it saves in refinemen
 _SCREEN = {"QUERIES": 64, "SAMPLES": 128, "num_warps": 4, "num_stages": 2}
 _PRODUCT = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 16, "num_warps": 4, "num_stages": 4}
 _DENSE = {"SAMPLES": 32, "QUERIES": 32, "num_warps": 4}
+_FEW_MARKED = 2**16  # words of marks that are quicker to refine than to start again
 _ROW_TILE = 1024  # values of pairs that one program refines or pulls at a time
 _MOST_LISTED = 2**24  # refined pairs that are held at once, with up to four terms each
 
@@ -172,7 +173,7 @@ class _Scan:
         bits = torch.arange(32, dtype=torch.int32, device=device)
         all_marked = words.view(-1).nonzero()[:, 0]
         # Refining a pair costs as much as a hundred dense ones.
-        if self.method == Method.SCREEN and self.may_fail and len(all_marked) > max(words.numel() / 3, 2**16):
+        if self.method == Method.SCREEN and self.may_fail and len(all_marked) > max(words.numel() / 3, _FEW_MARKED):
             raise ScreenFailed
         for marked in all_marked.split(most // 32):
             which, bit = (words.view(-1)[marked][:, None] >> bits & 1).nonzero(as_tuple=True)

@@ -124,7 +124,7 @@ class Duel:
 
     def fetch(self, step: int) -> list[Tensor]:
         """This rank's part of the step's images: pixels and items for each stream in turn."""
-        turn, fetched = step * self.team.size + self.team.rank, []
+        turn, fetched = step * self.team.size + self.team.rank, list[Tensor]()
         for stream, count in enumerate(self._counts):
             ours = max(count // self.team.size, 1)
             fetched += self.batches.fetch(stream, turn * ours, ours)

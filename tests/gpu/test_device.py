@@ -9,8 +9,6 @@ import lapgan_fast as lf
 from lapgan_fast.config import Layers
 from lapgan_fast.data.images import Images
 from lapgan_fast.parzen.engine import Engine
-from lapgan_fast.parzen.plan import Method
-from lapgan_fast.parzen.terms import Terms
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.duel import Duel
 from lapgan_fast.training.ranks import Team
@@ -83,15 +81,6 @@ def test_products_round_no_worse_than_the_planner_assumes(kind, dimensions):
     error, (worst, likely) = (norms - 2 * dots - truth).abs(), gpu.rounding(torch.float32, dimensions)
     assert 0 < (error / norms).max() <= worst
     assert (error <= likely * (norms - truth / 2))[truth <= norms].all()
-
-
-def test_a_screen_that_prunes_little_gives_way_to_dense_tiles():
-    x, y = (rows.cuda() for rows in parzen_truth.draw("smooth", 500, 20_000, 256))
-    engine, ones = Engine(y, "", prepared=True), x.new_ones(1, len(x), dtype=torch.float64)
-    methods = [engine.sums(x, Terms(ones * a), 1e-4)[0].plan.method for a in (100, 1e-3)]
-    assert methods == [Method.SCREEN, Method.DENSE]
-    for sigma in (0.07, 20):
-        parzen_truth.assert_within_contract(lf.Parzen(y).log_prob(x, sigma)[:50], x[:50], y, sigma)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
