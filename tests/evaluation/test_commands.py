@@ -118,11 +118,16 @@ def test_parzen_gives_one_answer_from_every_kind_of_file(shapes, cli, tmp_path):
 
 def test_ctrl_c_stops_a_long_scan():
     code = "import torch, lapgan_fast as lf; x = torch.rand(10**6, 64); print(flush=True); lf.parzen_log_prob(x, x, 5)"
+    # A shell's background jobs, and so their children, start with Ctrl-C ignored.
+    code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {code}"
     process = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    process.stdout.readline()
-    time.sleep(1)
-    process.send_signal(signal.SIGINT)
-    assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
+    try:
+        process.stdout.readline()
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
 
 
 def test_info_checks_every_back_end(cli):
