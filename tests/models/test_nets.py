@@ -6,7 +6,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import lapgan_fast as lf
+from lapgan_fast.nets.default import CompactGenerator
 from lapgan_fast.nets.inference import for_sampling
+from lapgan_fast.nets.spec import Spec
 from lapgan_fast.nets.spectral import WideConv2d
 from lapgan_fast.training.batches import shifted
 
@@ -42,3 +44,9 @@ def test_each_image_is_shifted_by_its_own_offset():
     places = moved[:, 0].nonzero()
     assert len(places) == 200
     assert {tuple(place) for place in places[:, 1:].tolist()} == {(r, c) for r in (1, 2, 3) for c in (2, 3, 4)}
+
+
+def test_a_grey_generator_can_saturate_at_black_and_white():
+    generator = CompactGenerator(Spec(0, True, 1, (14, 14), 0, 4, (8,))).eval()
+    images = generator(1e4 * torch.randn(16, 8), None, None)
+    assert (images.min(), images.max()) == (-1, 1)
