@@ -5,6 +5,7 @@ from PIL import Image
 
 import lapgan_fast as lf
 from lapgan_fast import export, runs
+from lapgan_fast.nets.inference import uses_bfloat16
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +42,9 @@ def test_refine_keeps_the_given_image_and_varies_the_detail(cascade, shapes):
 
 def test_interpolation_joins_two_samples(cascade):
     path = cascade.interpolate(2, 5, "red", seed=7)
+    allowed = 0.03 if uses_bfloat16(cascade.config.precision, cascade.device) else 2e-3
     for end, seed in ((0, 7), (-1, 8)):
-        torch.testing.assert_close(path[:, end], cascade.sample(2, "red", seed), atol=0.03, rtol=0)
+        torch.testing.assert_close(path[:, end], cascade.sample(2, "red", seed), atol=allowed, rtol=0)
 
 
 def test_the_command_writes_grids_arrays_and_folders(trained, cascade, cli, tmp_path):
