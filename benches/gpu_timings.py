@@ -96,7 +96,7 @@ def parzen() -> Cases:
         }
         return about | timed(jobs)
 
-    for sigmas in ([0.17], [5.0], [0.1, 0.2, 0.4, 1.0]):
+    for sigmas in ([0.17], [2.0], [5.0], [0.1, 0.2, 0.4, 1.0]):
         yield f"parzen{sigmas}", functools.partial(sweep, sigmas)
     yield "parzen, other calls", others
 
@@ -140,7 +140,7 @@ def compile_rival(op: str, shape: str) -> None:
 def compile_all() -> bool:
     """Fills the compiler's cache. Compiling the rivals takes far longer than timing them, and several can at once."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(compile_rival, *zip(*PYRAMID_CASES[: 1 if REHEARSAL else None])))
     return True
 

@@ -1,59 +1,7 @@
-"""Products on tensor cores, and direct differences in float64."""
+"""Direct differences of listed pairs, in float64."""
 
 import triton
 import triton.language as tl
-
-
-@triton.jit
-def _high(values: tl.tensor) -> tl.tensor:
-    """The nearest TF32 value."""
-    return (values.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def split(values: tl.tensor, high: tl.tensor, low: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    whole = tl.load(values + at, at < count)
-    tl.store(high + at, _high(whole), at < count)
-    tl.store(low + at, whole - _high(whole), at < count)
-
-
-@triton.jit
-def product(
-    left: tl.tensor,  # [rows, depth], of any type
-    centre: tl.tensor,  # [depth] or None
-    right_high: tl.tensor,  # [columns, depth], contiguous float32, from `split`
-    right_low: tl.tensor,
-    out: tl.tensor,  # [rows, columns]: (left - centre) @ right.T
-    norms: tl.tensor,  # [rows], float64: |left - centre|^2
-    rows: tl.tensor,
-    columns: tl.tensor,
-    depth: tl.tensor,
-    left_stride: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """float32 from three TF32 products. Split beforehand, the right side goes straight to the tensor cores."""
-    program, tiles_across = tl.program_id(0), tl.cdiv(columns, COLUMNS)
-    row = (program // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = (program % tiles_across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    total, squares = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, DEPTH), tl.float32)
-    for start in range(0, depth, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        ours = tl.load(left + row[:, None] * left_stride + k[None, :], (row < rows)[:, None] & (k < depth)[None, :], 0)
-        negated = -ours.to(tl.float32)
-        if centre is not None:
-            negated += tl.load(centre + k, k < depth, 0)[None, :]
-        place, inside = column[None, :] * depth + k[:, None], (column < columns)[None, :] & (k < depth)[:, None]
-        high, theirs = _high(negated), tl.load(right_high + place, inside, 0)
-        part = tl.dot(negated - high, theirs, input_precision="tf32")
-        part = tl.dot(high, tl.load(right_low + place, inside, 0), part, input_precision="tf32")
-        # An addition would be folded into the tensor cores' accumulator, which rounds toward zero every time.
-        total -= tl.dot(high, theirs, part, input_precision="tf32")
-        squares += negated * negated
-    tl.store(out + row[:, None] * columns + column[None, :], total, (row < rows)[:, None] & (column < columns)[None, :])
-    tl.store(norms + row, tl.sum(squares.to(tl.float64), 1), row < tl.where(program % tiles_across == 0, rows, 0))
 
 
 @triton.jit

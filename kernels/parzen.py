@@ -16,19 +16,17 @@ def screen(
     QUERIES: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    """Lower bounds from whole codes. On tensor cores, a first look at the heads alone would save nothing."""
+    """Lower bounds from whole codes. To rank candidates, their leading DEPTH entries do nearly as well."""
     i, j, _ = _tile(judged, QUERIES, SAMPLES)
     dots = tl.zeros((QUERIES, SAMPLES), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
+    for start in range(0, DEPTH if judged[8] is None else WIDTH, DEPTH):
         k = start + tl.arange(0, DEPTH)
         ours = tl.load(x_codes[0] + i[:, None] * WIDTH + k[None, :])
         dots = tl.dot(ours, tl.load(y_codes[0] + j[None, :] * WIDTH + k[:, None]), dots)
     x_scale, y_scale = tl.load(x_codes[1] + i), tl.load(y_codes[1] + j)
     lower = tl.load(x_codes[2] + i)[:, None] + tl.load(y_codes[2] + j)[None, :]
     lower -= 2 * x_scale[:, None] * (y_scale[None, :] * dots)
-    x_rest = tl.load(x_codes[0] + (i + 1) * WIDTH - 1).to(tl.float32) * x_scale
-    y_rest = tl.load(y_codes[0] + (j + 1) * WIDTH - 1).to(tl.float32) * y_scale
-    _judge(lower + 2 * x_rest[:, None] * y_rest[None, :], lower, None, judged, QUERIES, SAMPLES)
+    _judge(lower, lower, None, judged, QUERIES, SAMPLES)
 
 
 @triton.jit

@@ -21,5 +21,9 @@ def runs(index: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def reduce_runs(values: Tensor, starts: Tensor, reduction: str = "sum") -> Tensor:
-    """[P, ...] to [R, ...]. Unlike index_add, it uses no atomics."""
-    return torch.segment_reduce(values, reduction, offsets=starts, unsafe=True)
+    """[..., P] to [..., R], for runs that cover P. Unlike index_add, it uses no atomics."""
+    # Flat, because only then does a GPU give a run more than one thread.
+    if (rows := values.shape[:-1].numel()) > 1:
+        ends = starts[1:] + values.shape[-1] * torch.arange(rows, device=values.device)[:, None]
+        starts = torch.nn.functional.pad(ends.flatten(), (1, 0))
+    return torch.segment_reduce(values.flatten(), reduction, offsets=starts, unsafe=True).view(*values.shape[:-1], -1)

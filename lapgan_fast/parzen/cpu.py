@@ -1,5 +1,6 @@
 """The Parzen loops of the native core, behind tensors. `gpu` and `reference` have the same functions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -123,8 +124,11 @@ def neighbours(job: Job, k: int) -> Neighbours:
     return closest([*map(Neighbours, distance, index)], k)
 
 
-def pairs(job: Job) -> Pairs:
-    """The job's floor must be the largest term itself."""
+def pairs(job: Job) -> Iterator[Pairs | Tensor]:
+    """The pairs that matter, each either listed or in a tile [N, M] of trusted distances that is elsewhere infinite.
+
+    The job's floor must be the largest term itself.
+    """
     # Room for every pair costs nothing until it is touched.
     distance = job.floor.new_empty(len(job.x) * len(job.y))
     index, count = torch.empty_like(distance, dtype=torch.int64), distance.new_zeros((), dtype=torch.int64)
@@ -132,4 +136,7 @@ def pairs(job: Job) -> Pairs:
     tile = _empty(job.x, (len(job.y), len(job.x)), job.plan.real) if tiled else None
     _scan(job, pairs=count, distance=distance, index=index, tile=tile)
     index, order = index[: int(count)].sort()
-    return Pairs(index // len(job.y), index % len(job.y), distance[order], tile)
+    if len(index):
+        yield Pairs(index // len(job.y), index % len(job.y), distance[order])
+    if tile is not None:
+        yield tile

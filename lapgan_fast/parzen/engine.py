@@ -61,7 +61,7 @@ class Engine:
         self.prepared = prepared
         self._basis: Tensor | None = None
         self._codes: Codes | None = None
-        self._in_range = True
+        self._in_range, self._spread = True, 0.0
         if prepared and len(samples):
             self._prepare()
 
@@ -88,6 +88,7 @@ class Engine:
         spread = torch.linalg.vector_norm(rows - mean, dim=1).cpu().median().item() / math.sqrt(rows.shape[1])
         if not math.isfinite(largest := torch.linalg.vector_norm(mean, torch.inf).item()):
             require_finite(self.samples)
+        self._spread = spread
         self._in_range = (spread == 0 or 1e-9 < spread < 1e9) and largest < 1e12
         # Flat images would make all of a product's terms equal, and their roundings add up instead of cancelling.
         jitter = torch.arange(len(mean), dtype=mean.dtype, device=mean.device).square().sin()
@@ -121,6 +122,9 @@ class Engine:
             return Method.SCREEN
         if self.kernels is not cpu:  # On a GPU a probe costs as much as the screen, so the screen is simply tried.
             if not self.prepared and len(x) * self.samples.numel() < self.kernels.PLANNING_COST:
+                return fallback
+            # Unless the window spans half of a typical squared distance, and much is sure to pass.
+            if window > terms.a.min().item() * self._spread**2 * x.shape[1] and terms.b is None:
                 return fallback
             self._fit(width)
             return Method.SCREEN

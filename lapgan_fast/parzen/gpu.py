@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from lapgan_fast.kernels import distances, launch, parzen
+from lapgan_fast.kernels import distances, launch, marks, parzen, products
 from lapgan_fast.parzen.bound import HEAD, Codes
 from lapgan_fast.parzen.plan import Job, Method, Rounding, ScreenFailed
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest, merge
-from lapgan_fast.sums import reduce_runs, runs
+from lapgan_fast.sums import reduce_runs
 
 # float16 rounds each factor to 10 bits after the point, and the accumulator rounds toward zero.
 SCREEN_ERROR = 2 * 2**-11 + 2**-12
@@ -25,34 +25,49 @@ PLANNING_COST = 3e11
 FIT_ITERATIONS = 1  # A second costs more in launches than it saves in refinement.
 
 _SCREEN = {"QUERIES": 64, "SAMPLES": 128, "num_warps": 4, "num_stages": 2}
-_PRODUCT = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 16, "num_warps": 4, "num_stages": 4}
+_PRODUCT = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 32, "num_warps": 4, "num_stages": 3}
 _DENSE = {"SAMPLES": 32, "QUERIES": 32, "num_warps": 4}
-_FEW_MARKED = 2**16  # words of marks that are quicker to refine than to start again
-_ROW_TILE = 1024  # values of pairs that one program refines or pulls at a time
+_MOST_PASSING = 1 / 64  # of all pairs: refining one costs as much as 64 in a dense tile
+_FEW_MARKED = 2**16  # pairs that are quicker to refine than to start again
+_ROW_TILE = 1024  # values that one program takes at a time, in the kernels that walk along rows
+_MOST_SPLIT = 2**28  # values whose halves are held at once
 _MOST_LISTED = 2**24  # refined pairs that are held at once, with up to four terms each
 
 
 def rounding(real: torch.dtype, dimensions: int) -> Rounding:
-    """Three TF32 products lose 20 units, and tensor cores round toward zero within each stretch of the depth."""
+    """Three float16 products lose 20 units, and tensor cores round toward zero within each stretch of the depth."""
     unit, stretches = torch.finfo(real).eps / 2, dimensions / _PRODUCT["DEPTH"]
     if real == torch.float64:  # cuBLAS may add all terms in one chain.
         return Rounding((16 + dimensions) * unit, (16 + 2 * dimensions**0.5) * unit)
     return Rounding((160 + 2 * stretches) * unit, (24 + 2 * stretches**0.5) * unit)
 
 
+def _split(rows: Tensor, centre: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The halves, the scales and the squared norms."""
+    rows, (count, depth) = rows if rows.stride(1) == 1 else rows.contiguous(), rows.shape
+    padded, (height, width) = cdiv(depth, _PRODUCT["DEPTH"]) * _PRODUCT["DEPTH"], _row_tile(depth, 1024)
+    shapes = {torch.float16: (count, 2, padded), torch.float32: (count,), torch.float64: (count,)}
+    halves, scales, norms = (rows.new_empty(shape, dtype=dtype) for dtype, shape in shapes.items())
+    arguments = (rows, None if centre is None else centre.float(), halves, scales, norms, count, depth, padded)
+    launch.launch(
+        products.split, cdiv(count, height), rows.device, *arguments, rows.stride(0), ROWS=height, DEPTH=width
+    )
+    return halves, scales, norms
+
+
 def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
     if right.dtype == torch.float64:  # No setting of torch changes the rounding of this type.
         left = left.double() if centre is None else left.double() - centre
         return left @ right.T, torch.linalg.vecdot(left, left)
-    left, right = left if left.stride(1) == 1 else left.contiguous(), right.contiguous()
-    out, norms = right.new_empty(len(left), len(right)), right.new_empty(len(left), dtype=torch.float64)
-    programs = cdiv(len(left), _PRODUCT["ROWS"]) * cdiv(len(right), _PRODUCT["COLUMNS"])
-    high, low = right.new_empty(2, *right.shape)
-    launch.launch(distances.split, cdiv(right.numel(), 1024), left.device, right, high, low, right.numel(), BLOCK=1024)
-    operands = (left, None if centre is None else centre.to(right.dtype), high, low, out, norms)
-    sizes = (len(left), *right.shape, left.stride(0))
-    launch.launch(distances.product, programs, left.device, *operands, *sizes, **_PRODUCT)
-    return out, norms
+    out, theirs, norms = right.new_empty(len(left), len(right)), _split(right, None)[:2], []
+    height = max(1, _MOST_SPLIT // left.shape[1])
+    for rows, part in zip(left.split(height), out.split(height)):
+        halves, scales, squares = _split(rows, centre)
+        programs = cdiv(len(rows), _PRODUCT["ROWS"]) * cdiv(len(right), _PRODUCT["COLUMNS"])
+        arguments = (halves, scales, *theirs, part, *part.shape, halves.shape[2])
+        launch.launch(products.product, programs, left.device, *arguments, **_PRODUCT)
+        norms.append(squares)
+    return out, norms[0] if len(norms) == 1 else torch.cat(norms)
 
 
 def rough_product(left: Tensor, right: Tensor) -> Tensor:
@@ -64,17 +79,18 @@ def invert_cholesky(gram: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
 
 
-def _row_tile(dimensions: int) -> dict[str, int]:
-    depth = 16 if dimensions <= 64 else 256
-    return {"PAIRS": _ROW_TILE // depth, "DEPTH": depth, "num_warps": 4}
+def _row_tile(length: int, widest: int = 256) -> tuple[int, int]:
+    """The rows of a program, and the values of each that it takes at a time."""
+    width = 16 if length <= 64 else widest
+    return _ROW_TILE // width, width
 
 
 def _refine(x: Tensor, y: Tensor, i: Tensor | None, j: Tensor | None) -> Tensor:
     i, j = (None if index is None else index.contiguous() for index in (i, j))
-    count, shape = len(y) if j is None else len(j), _row_tile(x.shape[1])
+    count, (height, width) = len(y) if j is None else len(j), _row_tile(x.shape[1])
     out = x.new_empty(count, dtype=torch.float64)
     sizes = (count, len(y) // len(x) if j is None else 1, x.shape[1], x.stride(0), y.stride(0))
-    launch.launch(distances.refine, cdiv(count, shape["PAIRS"]), x.device, x, y, i, j, out, *sizes, **shape)
+    launch.launch(distances.refine, cdiv(count, height), x.device, x, y, i, j, out, *sizes, PAIRS=height, DEPTH=width)
     return out
 
 
@@ -83,10 +99,10 @@ def grouped_distances(x: Tensor, y: Tensor) -> Tensor:
 
 
 def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Tensor) -> Tensor:
-    out, shape = x.new_empty(len(i), x.shape[1], dtype=torch.float64), _row_tile(x.shape[1])
+    out, (height, width) = x.new_empty(len(i), x.shape[1], dtype=torch.float64), _row_tile(x.shape[1])
     operands = (x, y, *(values.contiguous() for values in (i, starts, j, weight)), out)
-    programs = len(i) * cdiv(x.shape[1], shape["DEPTH"])
-    launch.launch(distances.pull, programs, x.device, *operands, x.shape[1], x.stride(0), y.stride(0), **shape)
+    programs, sizes = len(i) * cdiv(x.shape[1], width), (x.shape[1], x.stride(0), y.stride(0))
+    launch.launch(distances.pull, programs, x.device, *operands, *sizes, PAIRS=height, DEPTH=width)
     return out
 
 
@@ -110,38 +126,46 @@ class _Scan:
         self.job, self.method, self.trusting, self.may_fail = job, job.plan.method, trusting, may_fail
         self.shape: dict[str, Any] = _SCREEN if self.method == Method.SCREEN else _DENSE
         self.tile: Tensor | None = None
-        self.operands: tuple[Tensor | None, ...] = (None,) * 4
+        self.rows: tuple[Tensor, Tensor] | None = None
+        self.norms: tuple[Tensor, Tensor] | None = None
         self.codes = [_in_float16(codes) for codes in job.codes or ()]
         if job.centre is not None:
             centred = job.x - job.centre
             self.tile, y_norms = product(job.y, job.centre, centred)
-            self.operands = (
-                None,
-                None,
-                torch.linalg.vector_norm(centred, dim=1, dtype=torch.float64).square(),
-                y_norms,
-            )
+            self.norms = (torch.linalg.vector_norm(centred, dim=1, dtype=torch.float64).square(), y_norms)
         elif self.method == Method.DIRECT:
             self.tile = job.x.new_empty(len(job.y), len(job.x))
-            self.operands = (job.x, job.y.to(job.x.dtype).contiguous(), None, None)
+            self.rows = (job.x, job.y.to(job.x.dtype).contiguous())
 
     def _look(self, floor: Tensor, *results: Tensor | None) -> None:
         job, plan = self.job, self.job.plan
         unit = 1 / job.terms.a
         allowed = plan.budget * unit if self.trusting else torch.full_like(unit, -torch.inf)
-        limits = torch.stack([unit * (1 - 1e-6), (plan.window - floor) * unit * (1 + 1e-6) + 1e-30, allowed], 1)
+        worst, likely = rounding(plan.real, job.x.shape[1])
+        reach = plan.window - floor
+        if self.norms and self.trusting:
+            # A pair out of reach stays in the tile, so the sum loses not its term but only that term's error.
+            error = likely * (self.norms[0] + self.norms[1].max()) * job.terms.a
+            reach += error.nan_to_num(1).clamp(1e-9, 1).log()
+        limits = torch.stack([unit * (1 - 1e-6), reach * unit * (1 + 1e-6) + 1e-30, allowed], 1)
         limits = limits.to(torch.float32 if self.tile is None else plan.real)
         judged = (len(job.x), len(job.y), len(unit), *job.terms[1:], limits, *results)
         programs = cdiv(len(job.x), self.shape["QUERIES"]) * cdiv(len(job.y), self.shape["SAMPLES"])
         if job.codes:
             width = self.codes[0][0].shape[1]
-            depths = {"WIDTH": width, "DEPTH": 32 if width % 64 else 64}
+            depths = {"WIDTH": width, "DEPTH": 32 if width % 128 else 64}
             launch.launch(parzen.screen, programs, job.x.device, *self.codes, judged, **depths, **self.shape)
         else:
-            worst, likely = rounding(plan.real, job.x.shape[1])
             # Direct differences need no trust: only an overflow or a NaN makes them doubtful.
             errors = (worst, likely, plan.relative + likely / 2) if self.method == Method.DENSE else (worst, 0.0, 0.0)
-            arguments = (*self.operands, self.tile, judged, job.x.shape[1], *errors)
+            arguments = (
+                *(self.rows or (None, None)),
+                *(self.norms or (None, None)),
+                self.tile,
+                judged,
+                job.x.shape[1],
+                *errors,
+            )
             launch.launch(parzen.dense, programs, job.x.device, *arguments, **self.shape)
 
     def raised_floor(self, k: int) -> Tensor:
@@ -160,7 +184,7 @@ class _Scan:
 
     def _doubtful(self, floor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Pieces of (i, j). There are several when a collapsed generator leaves every pair in doubt."""
-        job, device, most = self.job, self.job.x.device, max(_MOST_LISTED // cdiv(len(floor), 4), 32)
+        job, device, most = self.job, self.job.x.device, max(_MOST_LISTED // cdiv(len(floor), 4), 1)
         if self.method == Method.STREAM:
             for start in range(0, count := len(job.x) * len(job.y), most):
                 pair = torch.arange(start, min(start + most, count), device=device)
@@ -168,25 +192,34 @@ class _Scan:
                     pair = pair[pair % len(job.y) != job.terms.skip[pair // len(job.y)]]
                 yield pair // len(job.y), pair % len(job.y)
             return
-        words = job.x.new_empty(len(job.x), cdiv(len(job.y), 32), dtype=torch.int32)
+        words, ends = (
+            job.x.new_empty(len(job.x), cdiv(len(job.y), 32), dtype=torch.int32),
+            job.x.new_empty(len(job.x), dtype=torch.int64),
+        )
         self._look(floor, None, words)
-        bits = torch.arange(32, dtype=torch.int32, device=device)
-        all_marked = words.view(-1).nonzero()[:, 0]
-        # Refining a pair costs as much as a hundred dense ones.
-        if self.method == Method.SCREEN and self.may_fail and len(all_marked) > max(words.numel() / 3, _FEW_MARKED):
+        height, width = _row_tile(words.shape[1], 512)
+        programs, shape = cdiv(len(words), height), {"QUERIES": height, "WORDS": width}
+        launch.launch(marks.count, programs, device, words, ends, *words.shape, **shape)
+        count = int(ends.cumsum_(0)[-1])
+        if (
+            self.method == Method.SCREEN
+            and self.may_fail
+            and count > max(_MOST_PASSING * len(job.x) * len(job.y), _FEW_MARKED)
+        ):
             raise ScreenFailed
-        for marked in all_marked.split(most // 32):
-            which, bit = (words.view(-1)[marked][:, None] >> bits & 1).nonzero(as_tuple=True)
-            word = marked[which]
-            yield word // words.shape[1], torch.add(bit, word % words.shape[1], alpha=32)
+        for first in range(0, count, most):
+            i, j = (ends.new_empty(min(most, count - first)) for _ in "ij")
+            launch.launch(marks.expand, programs, device, words, ends, i, j, first, len(i), *words.shape, **shape)
+            yield i, j
 
     def refined(self, floor: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Pieces of (i, j, distance), in the order of i and then j. Afterwards the tile holds what is trusted."""
         for i, j in self._doubtful(floor):
-            distance = _refine(self.job.x, self.job.y, i, j)
-            if not math.isfinite(distance.max().item() if len(distance) else 0):
-                raise FloatingPointError
-            yield i, j, distance
+            if len(i):
+                yield i, j, (distance := _refine(self.job.x, self.job.y, i, j))
+                # Only now, so that the caller's launches overlap the refinement.
+                if not math.isfinite(distance.max().item()):
+                    raise FloatingPointError
 
 
 def _folded(job: Job, tile: Tensor) -> list[Partial]:
@@ -200,15 +233,13 @@ def _folded(job: Job, tile: Tensor) -> list[Partial]:
 
 
 def sums(job: Job) -> Partial:
-    scan, parts = _Scan(job), []
+    scan, parts, queries = _Scan(job), [], torch.arange(len(job.x) + 1, device=job.x.device)
     for i, j, distance in scan.refined(scan.raised_floor(1)):
-        parts.append(part := Partial.empty(job.floor.contiguous()))
-        if len(i):
-            (queries, starts), terms = runs(i), job.terms.of_pairs(i, j, distance)
-            part.peak[:, queries] = reduce_runs(terms.T.contiguous(), starts, "max").T
-            shares = (terms - part.peak[:, i].nan_to_num(neginf=0)).exp()
-            part.total[:, queries] = reduce_runs(shares.T.contiguous(), starts).T
-    return merge(parts + ([] if scan.tile is None else _folded(job, scan.tile)))
+        starts, terms = torch.searchsorted(i, queries), job.terms.of_pairs(i, j, distance)
+        peak = reduce_runs(terms, starts, "max")
+        parts.append(Partial(peak, reduce_runs((terms - peak.nan_to_num(neginf=0)[:, i]).exp_(), starts)))
+    parts += [] if scan.tile is None else _folded(job, scan.tile)
+    return merge(parts or [Partial.empty(job.floor.contiguous())])
 
 
 def neighbours(job: Job, k: int) -> Neighbours:
@@ -220,10 +251,11 @@ def neighbours(job: Job, k: int) -> Neighbours:
         kept, found = rank < k, Neighbours.empty(job.floor, len(job.x), k)
         found.distance[i[kept], rank[kept]], found.index[i[kept], rank[kept]] = distance[order[kept]], j[order[kept]]
         parts.append(found)
-    return closest(parts, k)
+    return closest(parts or [Neighbours.empty(job.floor, len(job.x), k)], k)
 
 
-def pairs(job: Job) -> Pairs:
+def pairs(job: Job) -> Iterator[Pairs | Tensor]:
     scan = _Scan(job, may_fail=False)
-    i, j, distance = map(torch.cat, zip(*scan.refined(job.floor)))
-    return Pairs(i, j, distance, scan.tile)
+    yield from map(Pairs._make, scan.refined(job.floor))
+    if scan.tile is not None:
+        yield scan.tile

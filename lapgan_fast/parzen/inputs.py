@@ -94,6 +94,8 @@ def float64(values: Any, device: torch.device) -> Tensor:
 
 
 def bandwidths(values: Any, device: torch.device, name: str) -> Tensor:
+    if isinstance(values, float) and not is_compiling() and 1e-100 <= values <= 1e100:  # No wait for the device.
+        return torch.full((), values, dtype=torch.float64, device=device)
     sigma = float64(values, device)
     require(((sigma >= 1e-100) & (sigma <= 1e100)).all(), f"{name} must be positive and finite (1e-100 to 1e100)")
     return sigma

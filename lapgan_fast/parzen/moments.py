@@ -24,7 +24,7 @@ class Listed:
         self.samples, self.sample_starts = runs(sorted_j)
 
     def query_sums(self, values: Tensor) -> Tensor:
-        return reduce_runs(values.movedim(-1, 0).contiguous(), self.query_starts).movedim(0, -1)
+        return reduce_runs(values, self.query_starts)
 
     def sample_sums(self, values: Tensor) -> Tensor:
         return reduce_runs(values[self.by_sample], self.sample_starts)
@@ -96,14 +96,15 @@ def groups(engine: Engine, queries: Queries, peak: Tensor) -> Iterator[Group]:
     most_rows = max(1, larger * 2**23 // dimensions)
     height = max(1, min(len(queries.x), most_rows, larger * 2048))
     most_pairs = larger * (2**23 if method == Method.SCREEN else 2**21) // len(peak)
+    if peak.is_cuda and method == Method.SCREEN:
+        most_pairs = 2**30  # A GPU holds a bit for each, and lists them in pieces.
     if engine.kernels is reference:
         most_pairs = 2**22 // dimensions  # The reference holds every difference.
     # An infinite floor keeps a spoiled row, or one with no terms, out of every pair's reach.
     floor = peak.nan_to_num(nan=torch.inf, neginf=torch.inf, posinf=torch.inf)
     for rows, columns, job in engine.jobs(queries, floor, (height, max(1, min(most_pairs // height, most_rows)))):
-        i, j, distance, tile = engine.kernels.pairs(job)
-        found: list[Listed | Tiled] = [Listed(engine, job, i, j, distance)] if len(i) else []
-        for pairs in found + ([] if tile is None else [Tiled(engine, job, tile)]):
+        for found in engine.kernels.pairs(job):
+            pairs = Tiled(engine, job, found) if isinstance(found, Tensor) else Listed(engine, job, *found)
             below = job.terms.of_pairs(pairs.i, pairs.j, pairs.distance).sub_(job.floor[:, pairs.i])
             matters = below >= -min(job.plan.window, 700)
             if matters.any():

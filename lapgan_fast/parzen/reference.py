@@ -1,5 +1,7 @@
 """The Parzen loops in plain torch: float64 direct differences for every pair, with no screening."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -42,7 +44,8 @@ def neighbours(job: Job, k: int) -> Neighbours:
     return closest([Neighbours(distance, j.expand_as(distance))], k)
 
 
-def pairs(job: Job) -> Pairs:
+def pairs(job: Job) -> Iterator[Pairs]:
     distance = _all_pairs(job)[2]
     i, j = distance.isfinite().nonzero(as_tuple=True)
-    return Pairs(i, j, distance[i, j], None)
+    if len(i):
+        yield Pairs(i, j, distance[i, j])

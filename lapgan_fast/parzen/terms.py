@@ -72,9 +72,8 @@ def closest(parts: Sequence[Neighbours], k: int) -> Neighbours:
 
 
 class Pairs(NamedTuple):
-    """The pairs that matter, each either listed or in the tile."""
+    """Refined pairs."""
 
     i: Tensor  # [P], sorted
     j: Tensor  # [P]
     distance: Tensor  # [P], squared, float64
-    tile: Tensor | None  # [N, M] squared distances from a trusted product, and elsewhere infinite

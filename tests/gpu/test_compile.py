@@ -90,7 +90,7 @@ def parzen_calls(monkeypatch):
             lf.nearest((9 * x).to(dtype), (9 * y).to(dtype))
     lf.parzen_mean(x[:1, :1], x[:1, :1], 1)
     lf.parzen_conditional(x[:2], y.view(2, 16, -1), 1)
-    return {"split", "product", "refine", "pull", "screen", "dense", "fold"}
+    return {"split", "product", "refine", "pull", "screen", "dense", "fold", "count", "expand"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -1,0 +1,60 @@
+"""From a bit for each pair to a list of the marked pairs, in the order of queries and then samples."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _ones(bits: tl.tensor) -> tl.tensor:
+    """Set bits of each int32. The interpreter has no instruction for it."""
+    bits = (bits & 0x55555555) + (bits >> 1 & 0x55555555)
+    bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333)
+    return ((bits & 0x0F0F0F0F) + (bits >> 4 & 0x0F0F0F0F)) * 0x01010101 >> 24
+
+
+@triton.jit
+def count(
+    marks: tl.tensor,
+    counts: tl.tensor,
+    queries: tl.tensor,
+    words: tl.tensor,
+    QUERIES: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """marks is [queries, words], and counts [queries]."""
+    query = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    found = tl.zeros((QUERIES, WORDS), tl.int32)
+    for start in range(0, words, WORDS):
+        word = start + tl.arange(0, WORDS)[None, :]
+        found += _ones(tl.load(marks + query[:, None] * words + word, (query < queries)[:, None] & (word < words), 0))
+    tl.store(counts + query, tl.sum(found, 1).to(tl.int64), query < queries)
+
+
+@triton.jit
+def expand(
+    marks: tl.tensor,
+    ends: tl.tensor,  # [queries]: the running total of the counts
+    i: tl.tensor,  # [pairs], with j: the list from its entry `first` on
+    j: tl.tensor,
+    first: tl.tensor,
+    pairs: tl.tensor,
+    queries: tl.tensor,
+    words: tl.tensor,
+    QUERIES: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    query = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    before = (tl.load(ends + query - 1, (query > 0) & (query < queries), 0) - first).to(tl.int32)
+    wanted = (query < queries) & (before < pairs) & (tl.load(ends + query, query < queries, 0) > first)
+    for start in range(0, words, WORDS):
+        word = start + tl.arange(0, WORDS)[None, :]
+        bits = tl.load(marks + query[:, None] * words + word, wanted[:, None] & (word < words), 0)
+        ones = _ones(bits)
+        place = before[:, None] + tl.cumsum(ones, 1) - ones
+        for _ in range(tl.max(ones)):
+            inside = (bits != 0) & (place >= 0) & (place < pairs)
+            tl.store(i + place, query[:, None], inside)
+            tl.store(j + place, (32 * word + _ones(~bits & bits - 1)).to(tl.int64), inside)
+            bits &= bits - 1
+            place += 1
+        before += tl.sum(ones, 1)
