@@ -22,6 +22,17 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+GRACE_SECONDS = 4
+
+
+def stopped(process: subprocess.Popen[str]) -> str:
+    """Its output. It is interrupted before it is killed, so that pytest reports the failures so far."""
+    os.killpg(process.pid, signal.SIGINT)
+    try:
+        return process.communicate(timeout=GRACE_SECONDS)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        return process.communicate()[0]
 
 
 def stage(command: list[Any] | None, seconds: float, environment: dict[str, str]) -> dict[str, Any]:
@@ -31,11 +42,10 @@ def stage(command: list[Any] | None, seconds: float, environment: dict[str, str]
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, start_new_session=True, **options)
     try:
-        output = process.communicate(timeout=seconds)[0]
+        output = process.communicate(timeout=seconds - GRACE_SECONDS)[0]
         outcome = "failed" if process.returncode else "passed"
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-        output, outcome = process.communicate()[0], "ran out of time"
+        output, outcome = stopped(process), "ran out of time"
     lines = output.replace(str(ROOT), ".").splitlines()
     return {
         "outcome": outcome,
@@ -100,8 +110,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         timings = Path(folder, "timings.json")
         environment = {"LAPGAN_RESULTS": str(timings), "LAPGAN_CIFAR10": str(options.cifar10 or "")}
+        deadline = time.monotonic()
         for seconds, commands in phases(options, Path(folder)):
-            run = functools.partial(stage, seconds=seconds * (2 if options.rehearse else 1), environment=environment)
+            deadline += seconds * (2 if options.rehearse else 1)  # What a phase leaves goes to the next.
+            run = functools.partial(stage, seconds=deadline - time.monotonic(), environment=environment)
             with ThreadPoolExecutor(len(commands)) as pool:
                 for name, found in zip(commands, list(pool.map(run, commands.values()))):
                     results["stages"][name] = found
