@@ -24,9 +24,8 @@ def derived_seed(*keys: int) -> int:
 def net_spec(config: Config, index: int, width: int) -> Spec:
     size, coarsest = config.level_sizes[index], index == len(config.sizes)
     noise_shape = (config.levels[index].noise_size,) if coarsest else (1, *size)
-    return Spec(
-        index, coarsest, config.channels, size, len(config.classes), width, noise_shape, config.levels[index].depth
-    )
+    depth, saturated = config.levels[index].depth, config.plain_backgrounds and config.pixels == "centred"
+    return Spec(index, coarsest, config.channels, size, len(config.classes), width, noise_shape, depth, saturated)
 
 
 class Level(nn.Module):

@@ -47,6 +47,7 @@ class LevelSettings(_Strict, frozen=True):
     l1: Annotated[float, Field(ge=0)] = 0.0  # the weight of a refiner's distance to the real band
     shift: Annotated[int, Field(ge=0, le=64)] = 0  # D sees each image moved at random by up to this many pixels
     coarse_noise: Fraction = 0.0  # the most noise on a refiner's coarse images, which readies it for generated ones
+    background_noise: Fraction = 0.0  # on all that D sees, if the images have plain backgrounds
     average: Fraction = 0.0  # the decay of the average of G's weights that is sampled from; 0 for none
     validate_every: Annotated[int, Field(ge=0)] = 0  # steps between Parzen scores that pick the best G; 0 for the last
     share: PositiveFloat = 1.0  # of a budget in minutes
@@ -80,6 +81,7 @@ class Config(Settings, frozen=True):
     class_counts: tuple[Annotated[int, Field(ge=0)], ...]
     training_images: PositiveInt
     fingerprint: str  # of the training images
+    plain_backgrounds: bool = False  # whether much of them is exactly uniform, as in digits, icons and product shots
     levels: tuple[LevelSettings, ...]  # fine to coarse
 
     @property

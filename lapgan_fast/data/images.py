@@ -78,6 +78,11 @@ class Images:
         mean, square = (sums if per_position else sums.mean((2, 3), keepdim=True).expand_as(sums)) / len(some)
         return torch.stack([mean, (square - mean.square()).clamp(min=LEAST_DEVIATION**2).sqrt()]).float()
 
+    def has_plain_backgrounds(self) -> bool:
+        """Whether over a third of the pixels equal their right neighbour. In photographs a few percent do."""
+        some = self.spread(64).tensor()
+        return bool((some.diff(dim=3).abs().amax(1) < 0.5 / 255).float().mean() > 1 / 3)
+
     def fingerprint(self) -> str:
         """Tells data sets apart by their count and a thousand of their images."""
         digest, some = hashlib.sha256(str((len(self), self.shape)).encode()), self.spread(1000)

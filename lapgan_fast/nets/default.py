@@ -40,8 +40,8 @@ class CompactGenerator(nn.Module):
             self.layers.extend(_normed(nn.ConvTranspose2d(2 * maps, maps, 4, 2, 1)))
             self.layers.extend(_Residual(*_normed(_same(maps, maps))) for _ in range(spec.depth))
         self.layers.append(_same(width, spec.channels))
-        # Grey sets are often ink on a pure background. Unable to saturate, G loses to D there and collapses.
-        if spec.channels == 1:
+        # Unable to saturate, G loses to D on pure black or white and collapses. On photographs a tanh learns slower.
+        if spec.saturated:
             self.layers.append(nn.Tanh())
 
     def forward(self, noise: Tensor, low: None, labels: Tensor | None) -> Tensor:

@@ -1,5 +1,7 @@
 """The nets of Denton et al. 2015, and their fully connected baseline."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -171,11 +173,13 @@ class LsunGenerator(nn.Module):
             *block(64, 224, 5, 2),
             nn.Dropout2d(0.5),
             _same(224, spec.channels, 7),
+            nn.BatchNorm2d(spec.channels, affine=False),  # Without it, the paper's SGD swings the colours or diverges.
         )
+        # The norm leaves unit variance, and a band has less.
+        self.log_gain = nn.Parameter(torch.full((spec.channels, 1, 1), math.log(0.3)))
 
     def forward(self, noise: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
-        # The last layer sums 11,000 inputs of unit variance. Undamped, the paper's SGD diverges within 50 steps.
-        return 0.1 * self.layers(self.label(torch.cat([noise, low], 1), labels))
+        return self.log_gain.exp() * self.layers(self.label(torch.cat([noise, low], 1), labels))
 
 
 class LsunDiscriminator(nn.Module):

@@ -17,6 +17,7 @@ class Spec:
     width: int
     noise_shape: tuple[int, ...]  # of one image: a vector at the coarsest level, and else [1, H, W]
     depth: int = 0  # extra layers, for nets that can grow
+    saturated: bool = False  # whether many values may lie at exactly -1 or 1, which stand for black and white
 
     @property
     def values(self) -> int:

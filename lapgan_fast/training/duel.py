@@ -102,6 +102,9 @@ class Duel:
             return net(*arguments).float()
 
     def _judged(self, discriminator: nn.Module, image: Any, low: Tensor | None, labels: Tensor | None) -> Tensor:
+        # G cannot make a background exactly uniform, and a D that sees that looks at nothing else.
+        if self.config.plain_backgrounds and self.settings.background_noise:
+            image = image.add(torch.randn_like(image), alpha=self.settings.background_noise)
         if most := self.settings.shift:
             image, low = (
                 (shifted(image, most), None) if low is None else shifted(torch.cat([image, low], 1), most).chunk(2, 1)

@@ -115,7 +115,8 @@ def _resolve(layers: Layers, data: Data) -> Config:
     labels = data.train.label_tensor()
     counts = [] if labels is None else np.bincount(labels.numpy(), minlength=len(data.classes)).tolist()
     facts = {"training_images": len(data.train), "fingerprint": data.train.fingerprint()}
-    return layers.resolve(data.train.shape, classes=data.classes, class_counts=counts, **facts)
+    plain = data.train.has_plain_backgrounds()
+    return layers.resolve(data.train.shape, classes=data.classes, class_counts=counts, plain_backgrounds=plain, **facts)
 
 
 def _try_nets(config: Config, levels: list[int], *factories: nets.Factory | None) -> None:

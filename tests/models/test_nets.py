@@ -1,14 +1,13 @@
 """The fast forms of layers and nets equal the plain ones."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-from lapgan_fast.nets.default import CompactGenerator
 from lapgan_fast.nets.inference import for_sampling
-from lapgan_fast.nets.spec import Spec
 from lapgan_fast.nets.spectral import WideConv2d
 from lapgan_fast.training.batches import shifted
 
@@ -46,7 +45,29 @@ def test_each_image_is_shifted_by_its_own_offset():
     assert {tuple(place) for place in places[:, 1:].tolist()} == {(r, c) for r in (1, 2, 3) for c in (2, 3, 4)}
 
 
-def test_a_grey_generator_can_saturate_at_black_and_white():
-    generator = CompactGenerator(Spec(0, True, 1, (14, 14), 0, 4, (8,))).eval()
-    images = generator(1e4 * torch.randn(16, 8), None, None)
-    assert (images.min(), images.max()) == (-1, 1)
+@pytest.mark.parametrize(("background", "grain", "plain"), [(255, 0, True), (90, 0, True), (90, 9, False)])
+def test_plain_backgrounds_are_found_in_colour_and_hidden_from_the_discriminator(background, grain, plain, tmp_path):
+    random = np.random.default_rng(0)
+    images = (background + random.integers(0, grain + 1, (30, 16, 16, 3))).astype(np.uint8)
+    images[:, 4:12, 4:12] = random.integers(0, 256, (30, 8, 8, 3))
+    seen = []
+
+    class Watching(nn.Linear):
+        def forward(self, image, low, labels):
+            seen.append(image.detach())
+            return super().forward(image.flatten(1))
+
+    watching = {"discriminator": lambda spec: Watching(spec.values, 1), "shift": 0}
+    lf.train(images, tmp_path, steps=1, levels=[1], generator_width=4, **watching)
+    assert seen[0][..., 0, :].std().item() == pytest.approx(0.15 if plain else 0.01, abs=0.02)
+    cascade = lf.train(images, tmp_path, steps=1, generator_width=4, levels=[0], **watching)
+    extremes = cascade.level(1).generator(1e4 * torch.randn(16, 128), None, None).aminmax()
+    assert (extremes == (-1, 1)) == plain
+
+
+def test_z_scored_pixels_are_not_held_within_one_deviation(tmp_path):
+    images = np.zeros((30, 16, 16, 1), np.uint8)
+    images[:, 6:10, 6:10] = 255
+    cascade = lf.train(images, tmp_path, steps=1, generator_width=4, pixels="per-channel")
+    assert cascade.config.plain_backgrounds
+    assert cascade.level(1).generator(1e4 * torch.randn(16, 128), None, None).max() > 4

@@ -82,7 +82,8 @@ def test_lsun_paper():
     assert weights(level.discriminator) == [(48, 3, 3, 3), (448, 12, 5, 5), (416, 28, 7, 7), (1, 416)]
     block = "Conv2d ReLU BatchNorm2d"
     assert (
-        kinds(level.level.generator.layers) == f"{block} {block} Dropout2d {block} PairPooling {block} Dropout2d Conv2d"
+        kinds(level.level.generator.layers)
+        == f"{block} {block} Dropout2d {block} PairPooling {block} Dropout2d Conv2d BatchNorm2d"
     )
 
 
