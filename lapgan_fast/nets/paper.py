@@ -35,19 +35,19 @@ class DenseGenerator(nn.Module):
 
     @torch.no_grad()
     def initialise(self) -> None:
-        """Hidden units start large and rarely active, and the output near zero.
+        """The last hidden units start large and rarely active, and the output near zero.
 
         From the usual start, all noise vectors share most of their features, so the paper's SGD moves all samples
         together and they collapse to one image.
         """
         labels = torch.randint(self.spec.classes, (256,)) if self.spec.classes else None
         features = with_labels(2 * torch.rand(256, *self.spec.noise_shape) - 1, labels, self.spec.classes)
-        for layer, gain in zip(_linears(self), (30, 14, 5e-4)):
+        for layer, gain in zip(_linears(self), (2, 15, 5e-4)):
             layer.weight.normal_(std=gain / layer.in_features**0.5)
             layer.bias.zero_()
-        for layer in _linears(self)[:2]:
+        for layer, threshold in zip(_linears(self), (0, 2)):
             deviation, mean = torch.std_mean(layer(features), 0)
-            layer.bias.sub_(mean + 2 * deviation)
+            layer.bias.sub_(mean + threshold * deviation)
             features = layer(features).relu()
 
     def forward(self, noise: Tensor, low: None, labels: Tensor | None) -> Tensor:
@@ -67,8 +67,9 @@ class DenseDiscriminator(nn.Module):
             nn.Dropout(0.5),
             nn.Linear(width, 1),
         )
-        for layer in _linears(self)[:2]:
-            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+        # G's samples move along the first layer's rows. Small ones are soon learnt; large ones stay white noise.
+        for layer, gain in zip(_linears(self), (0.1, 3, 3)):
+            nn.init.normal_(layer.weight, std=gain / layer.in_features**0.5)
 
     def forward(self, image: Tensor, low: None, labels: Tensor | None) -> Tensor:
         return self.layers(with_labels(image.flatten(1), labels, self.classes))
