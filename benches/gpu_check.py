@@ -70,13 +70,14 @@ def phases(options: argparse.Namespace, scratch: Path) -> list[tuple[float, dict
         "no:benchmark",
     ]
     tests += ["-n", str(min(os.cpu_count() or 1, 10)), "--dist=worksteal"] if importlib.util.find_spec("xdist") else []
-    chosen = "test_closed_forms" if options.rehearse else "(triton or cuda or test_device) and not property"
+    on_the_gpu = "(triton or cuda or test_device) and not (property or test_compile.py)"
+    chosen = "test_closed_forms" if options.rehearse else on_the_gpu
     sanitizer = shutil.which("compute-sanitizer")
     timings = [sys.executable, ROOT / "benches" / "gpu_timings.py"]
     # The tests run alone: beside other stages they have run out of GPU memory and of time.
     return [
         (60, {"build": None if options.no_build else install}),
-        (130, {"tests": [*tests, "tests/gpu/test_device.py", "tests/pyramid", "tests/parzen", "-k", chosen]}),
+        (130, {"tests": [*tests, "tests/gpu", "tests/pyramid", "tests/parzen", "-k", chosen]}),
         (
             100,
             {

@@ -43,6 +43,11 @@ def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor,
     return out, norms
 
 
+def mix(weight: Tensor, rows: Tensor) -> Tensor:
+    """weight @ rows, where a row of zero weight costs no digits, however large it is."""
+    return product(weight, None, rows.T)[0]
+
+
 def rough_product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right.T, where a few digits are enough."""
     return product(left, None, right)[0]

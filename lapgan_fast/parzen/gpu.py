@@ -70,6 +70,12 @@ def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor,
     return out, norms[0] if len(norms) == 1 else torch.cat(norms)
 
 
+def mix(weight: Tensor, rows: Tensor) -> Tensor:
+    # A product keeps the digits near each column's largest value, so the rows' sizes move into their weights.
+    sizes = torch.linalg.vector_norm(rows, torch.inf, 1).clamp_(min=1e-30)
+    return product(weight * sizes, None, rows.T / sizes)[0]
+
+
 def rough_product(left: Tensor, right: Tensor) -> Tensor:
     return (left @ right.T).float()
 

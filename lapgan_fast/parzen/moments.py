@@ -61,8 +61,8 @@ class Tiled:
         centre = engine.centre.double() if job.centre is None else job.centre
         self.x, self.y = job.x - centre, job.y.to(centre.dtype) - centre
 
-    def _product(self, left: Tensor, right: Tensor) -> Tensor:
-        return self.kernels.product(left.to(self.x.dtype), None, right.to(self.x.dtype))[0]
+    def _mixed(self, weight: Tensor, rows: Tensor) -> Tensor:
+        return self.kernels.mix(weight.to(self.x.dtype), rows.to(self.x.dtype))
 
     def query_sums(self, values: Tensor) -> Tensor:
         return ordered_sum(values, -2)
@@ -71,15 +71,15 @@ class Tiled:
         return ordered_sum(values, 1)
 
     def pull_queries(self, weight: Tensor) -> Tensor:
-        return self._product(weight.T, self.y.T) - self.query_sums(weight)[:, None].to(self.x.dtype) * self.x
+        return self._mixed(weight.T, self.y) - self.query_sums(weight)[:, None].to(self.x.dtype) * self.x
 
     def pull_samples(self, weight: Tensor, vectors: Tensor | None = None) -> Tensor:
         if vectors is not None:
-            return self._product(weight, vectors.T)
-        return self._product(weight, self.x.T) - self.sample_sums(weight)[:, None].to(self.x.dtype) * self.y
+            return self._mixed(weight, vectors)
+        return self._mixed(weight, self.x) - self.sample_sums(weight)[:, None].to(self.x.dtype) * self.y
 
     def along(self, vectors: Tensor) -> Tensor:
-        return self._product(self.y, vectors) - ordered_sum(vectors * self.x, 1)
+        return self.kernels.product(self.y, None, vectors.to(self.y.dtype))[0] - ordered_sum(vectors * self.x, 1)
 
 
 class Group(NamedTuple):

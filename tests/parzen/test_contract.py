@@ -160,14 +160,3 @@ def test_conditional(backend, dtype):
         truth.assert_within_contract(weighted[i, None], x[i, None], samples[i], sigma, log_weights[i])
     lower = lf.parzen_conditional(x, samples, 2, dim=450)
     assert_close(lower - plain, torch.full_like(plain, 150 * np.log(2 * np.sqrt(2 * np.pi))))
-
-
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
-@pytest.mark.parametrize("method", [Method.SCREEN], indirect=True)
-@pytest.mark.parametrize(("sigma", "used"), [(0.05, Method.SCREEN), (20, Method.DENSE)])
-def test_a_gpu_screen_that_prunes_little_gives_way_to_dense_tiles(method, sigma, used, monkeypatch):
-    monkeypatch.setattr("lapgan_fast.parzen.gpu._FEW_MARKED", 0)
-    x, y = truth.draw("smooth", 8, 600, 96)
-    terms = Terms(x.new_full((1, len(x)), 0.5 / sigma**2, dtype=torch.float64))
-    assert Engine(y, "triton").sums(x, terms, 1e-4)[0].plan.method == used
-    truth.assert_within_contract(lf.parzen_log_prob(x, y, sigma), x, y, sigma)

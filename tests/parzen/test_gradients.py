@@ -5,6 +5,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import lapgan_fast as lf
+from lapgan_fast.parzen.plan import Method
 
 
 def leaves(*values):
@@ -103,3 +104,15 @@ def test_opcheck():
         assert set(torch.library.opcheck(getattr(torch.ops.lapgan_fast, name), tuple(arguments)).values()) == {
             "SUCCESS"
         }
+
+
+@pytest.mark.parametrize("method", [Method.DENSE], indirect=True)
+def test_a_far_outlier_costs_the_other_rows_no_digits(method):
+    x, y = torch.randn(6, 20), torch.randn(600, 20)
+    x[1], y[1] = 3e11, -3e11
+    inputs, others = leaves(x, y), [0, 2, 3, 4, 5]
+    ours, right = (
+        torch.autograd.grad(log_prob(x, y, 5)[others].sum(), inputs)
+        for log_prob in (lf.parzen_log_prob, truth.log_prob)
+    )
+    assert_close(ours, right, atol=1e-7, rtol=1e-4)

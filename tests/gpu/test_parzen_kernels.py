@@ -1,0 +1,71 @@
+"""The parts of Parzen that only the Triton back end has."""
+
+import parzen_truth as truth
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lapgan_fast as lf
+from lapgan_fast.parzen import plan
+from lapgan_fast.parzen.engine import Engine
+from lapgan_fast.parzen.plan import Method
+from lapgan_fast.parzen.terms import Terms
+
+pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+
+
+@pytest.fixture
+def gpu(backend, monkeypatch):
+    monkeypatch.setattr(plan, "SMALL_JOB", 0)
+    return pytest.importorskip("lapgan_fast.parzen.gpu")
+
+
+def terms_of(x, sigma):
+    return Terms(x.new_full((1, len(x)), 0.5 / sigma**2, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("depth", [1, 33, 1100])
+def test_products_keep_float32s_digits_far_outside_float16s_range(gpu, depth, monkeypatch):
+    monkeypatch.setattr(gpu, "_MOST_SPLIT", 4 * depth)
+    left = torch.randn(7, depth) * torch.tensor([0, 1e-25, 1e-9, 1, 65504, 1e9, 1e18])[:, None]
+    right = torch.randn(3, depth) * torch.tensor([1e-9, 1, 1e12])[:, None]
+    left[3, 0] = 1e6
+    dots, norms = gpu.product(left, None, right)
+    left, right = left.double(), right.double()
+    assert ((dots - left @ right.T).abs() <= 1e-6 * (left.abs() @ right.abs().T)).all()
+    assert_close(norms, left.square().sum(1), rtol=1e-12, atol=0)
+
+
+def test_pairs_listed_in_pieces_give_the_same_results(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "_MOST_LISTED", 97)
+    monkeypatch.setattr(Engine, "_choose", lambda engine, *_: engine._fit(64) or Method.SCREEN)
+    x, y = truth.draw("duplicated", 4, 200, 70)
+    y = y + 0.01 * torch.randn_like(y)
+    truth.assert_within_contract(lf.parzen_log_prob(x, y, 0.1), x, y, 0.1)
+    assert_close(lf.parzen_mean(x, y, 0.1), truth.mean(x, y, 0.1).float())
+    assert torch.equal(lf.nearest(x, y, 5)[1], truth.distances(x, y).topk(5, largest=False).indices)
+
+
+def test_a_dense_tile_refines_only_the_pairs_whose_errors_count(gpu, monkeypatch):
+    monkeypatch.setattr(Engine, "_choose", lambda *_: Method.DENSE)
+    (x, y), refined, refine = truth.draw("smooth", 8, 600, 300), [], gpu._refine
+    monkeypatch.setattr(gpu, "_refine", lambda *given: refined.append(len(given[2])) or refine(*given))
+    truth.assert_within_contract(lf.parzen_log_prob(x, y, 1.5), x, y, 1.5)
+    logs = truth.terms(x, y, 1.5)[0]
+    window = plan.make(Method.DENSE, False, 1e-4, terms_of(x, 1.5), len(y)).window
+    assert 8 <= refined[-1] < (logs > logs.amax(1, keepdim=True) - window).sum() / 2
+
+
+@pytest.mark.parametrize(("sigma", "chosen"), [(0.05, Method.SCREEN), (20, Method.DENSE)])
+def test_a_screen_is_not_tried_when_its_window_spans_the_data(gpu, sigma, chosen):
+    x, y = truth.draw("smooth", 700, 1500, 192)
+    assert Engine(y, "triton").plan(x, terms_of(x, sigma), 1e-4).plan.method == chosen
+
+
+@pytest.mark.parametrize(("sigma", "used"), [(0.05, Method.SCREEN), (20, Method.DENSE)])
+def test_a_screen_that_prunes_little_gives_way_to_dense_tiles(gpu, sigma, used, monkeypatch):
+    monkeypatch.setattr(gpu, "_FEW_MARKED", 0)
+    monkeypatch.setattr(Engine, "_choose", lambda engine, *_: engine._fit(64) or Method.SCREEN)
+    x, y = truth.draw("smooth", 8, 600, 96)
+    assert Engine(y, "triton").sums(x, terms_of(x, sigma), 1e-4)[0].plan.method == used
+    truth.assert_within_contract(lf.parzen_log_prob(x, y, sigma), x, y, sigma)
