@@ -74,6 +74,6 @@ def product(
         part = tl.dot(our_high, tl.load(theirs + (padded + start)), part)
         # An addition would be folded into the tensor cores' accumulator, which rounds toward zero every time.
         negated -= tl.dot(our_high, their_high, part)
-    result = negated * -tl.load(left_scales + i)[:, None] * tl.load(right_scales + j)[None, :]
+    result = negated * (-tl.load(left_scales + i)[:, None] * tl.load(right_scales + j)[None, :])
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     tl.store(out + row[:, None] * columns + column[None, :], result, inside)

@@ -123,7 +123,7 @@ class Engine:
         if self.kernels is not cpu:  # On a GPU a probe costs as much as the screen, so the screen is simply tried.
             if not self.prepared and len(x) * self.samples.numel() < self.kernels.PLANNING_COST:
                 return fallback
-            # Unless the window spans half of a typical squared distance, and much is sure to pass.
+            # Much is sure to pass a window that spans half of a typical squared distance.
             if window > terms.a.min().item() * self._spread**2 * x.shape[1] and terms.b is None:
                 return fallback
             self._fit(width)

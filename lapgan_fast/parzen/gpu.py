@@ -128,6 +128,19 @@ def _in_float16(codes: Codes) -> tuple[Tensor, Tensor, Tensor]:
     return torch.div(whole, scale, out=torch.empty_like(whole, dtype=torch.float16)), scale[:, 0], codes.norm
 
 
+def _listed(words: Tensor, most: int, affordable: float) -> Iterator[tuple[Tensor, Tensor]]:
+    """The (i, j) of the set bits of words [M, N / 32], `most` at a time. More than `affordable` fail the screen."""
+    (height, width), ends = _row_tile(words.shape[1], 512), words.new_empty(len(words), dtype=torch.int64)
+    programs, shape = cdiv(len(words), height), {"QUERIES": height, "WORDS": width}
+    launch.launch(marks.count, programs, words.device, words, ends, *words.shape, **shape)
+    if (count := int(ends.cumsum_(0)[-1])) > affordable:
+        raise ScreenFailed
+    for first in range(0, count, most):
+        i, j = (ends.new_empty(min(most, count - first)) for _ in "ij")
+        launch.launch(marks.expand, programs, words.device, words, ends, i, j, first, len(i), *words.shape, **shape)
+        yield i, j
+
+
 class _Scan:
     def __init__(self, job: Job, trusting: bool = True, may_fail: bool = True) -> None:
         self.job, self.method, self.trusting, self.may_fail = job, job.plan.method, trusting, may_fail
@@ -165,14 +178,8 @@ class _Scan:
         else:
             # Direct differences need no trust: only an overflow or a NaN makes them doubtful.
             errors = (worst, likely, plan.relative + likely / 2) if self.method == Method.DENSE else (worst, 0.0, 0.0)
-            arguments = (
-                *(self.rows or (None, None)),
-                *(self.norms or (None, None)),
-                self.tile,
-                judged,
-                job.x.shape[1],
-                *errors,
-            )
+            rows, norms = self.rows or (None, None), self.norms or (None, None)
+            arguments = (*rows, *norms, self.tile, judged, job.x.shape[1], *errors)
             launch.launch(parzen.dense, programs, job.x.device, *arguments, **self.shape)
 
     def raised_floor(self, k: int) -> Tensor:
@@ -199,25 +206,10 @@ class _Scan:
                     pair = pair[pair % len(job.y) != job.terms.skip[pair // len(job.y)]]
                 yield pair // len(job.y), pair % len(job.y)
             return
-        words, ends = (
-            job.x.new_empty(len(job.x), cdiv(len(job.y), 32), dtype=torch.int32),
-            job.x.new_empty(len(job.x), dtype=torch.int64),
-        )
+        words = job.x.new_empty(len(job.x), cdiv(len(job.y), 32), dtype=torch.int32)
         self._look(floor, None, words)
-        height, width = _row_tile(words.shape[1], 512)
-        programs, shape = cdiv(len(words), height), {"QUERIES": height, "WORDS": width}
-        launch.launch(marks.count, programs, device, words, ends, *words.shape, **shape)
-        count = int(ends.cumsum_(0)[-1])
-        if (
-            self.method == Method.SCREEN
-            and self.may_fail
-            and count > max(_MOST_PASSING * len(job.x) * len(job.y), _FEW_MARKED)
-        ):
-            raise ScreenFailed
-        for first in range(0, count, most):
-            i, j = (ends.new_empty(min(most, count - first)) for _ in "ij")
-            launch.launch(marks.expand, programs, device, words, ends, i, j, first, len(i), *words.shape, **shape)
-            yield i, j
+        affordable = max(_MOST_PASSING * len(job.x) * len(job.y), _FEW_MARKED)
+        yield from _listed(words, most, affordable if self.method == Method.SCREEN and self.may_fail else math.inf)
 
     def refined(self, floor: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Pieces of (i, j, distance), in the order of i and then j. Afterwards the tile holds what is trusted."""

@@ -27,8 +27,8 @@ def terms_of(x, sigma):
 @pytest.mark.parametrize("depth", [1, 33, 1100])
 def test_products_keep_float32s_digits_far_outside_float16s_range(gpu, depth, monkeypatch):
     monkeypatch.setattr(gpu, "_MOST_SPLIT", 4 * depth)
-    left = torch.randn(7, depth) * torch.tensor([0, 1e-25, 1e-9, 1, 65504, 1e9, 1e18])[:, None]
-    right = torch.randn(3, depth) * torch.tensor([1e-9, 1, 1e12])[:, None]
+    left = torch.randn(7, depth) * torch.tensor([0, 1e-18, 1e-9, 1, 65504, 1e9, 1e34])[:, None]
+    right = torch.randn(3, depth) * torch.tensor([1e-9, 1e-3, 1])[:, None]
     left[3, 0] = 1e6
     dots, norms = gpu.product(left, None, right)
     left, right = left.double(), right.double()
