@@ -25,8 +25,7 @@ PLANNING_COST = 3e11
 FIT_ITERATIONS = 1  # A second costs more in launches than it saves in refinement.
 
 _SCREEN = {"QUERIES": 64, "SAMPLES": 128, "num_warps": 4, "num_stages": 2}
-# With 168 registers, three programs share a multiprocessor, and one adds while the others multiply.
-_PRODUCT = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 32, "num_warps": 4, "num_stages": 3, "maxnreg": 168}
+_PRODUCT = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 32, "num_warps": 4, "num_stages": 3}
 _DENSE = {"SAMPLES": 32, "QUERIES": 32, "num_warps": 4}
 _MOST_PASSING = 1 / 64  # of all pairs: refining one costs as much as 64 in a dense tile
 _FEW_MARKED = 2**16  # pairs that are quicker to refine than to start again
