@@ -130,7 +130,7 @@ def _in_float16(codes: Codes) -> tuple[Tensor, Tensor, Tensor]:
 def _listed(words: Tensor, most: int, affordable: float) -> Iterator[tuple[Tensor, Tensor]]:
     """The (i, j) of the set bits of words [M, N / 32], `most` at a time. More than `affordable` fail the screen."""
     (height, width), ends = _row_tile(words.shape[1], 512), words.new_empty(len(words), dtype=torch.int64)
-    programs, shape = cdiv(len(words), height), {"QUERIES": height, "WORDS": width}
+    programs, shape = cdiv(len(words), height), {"QUERIES": height, "WORDS": width, "num_warps": 8}
     launch.launch(marks.count, programs, words.device, words, ends, *words.shape, **shape)
     if (count := int(ends.cumsum_(0)[-1])) > affordable:
         raise ScreenFailed
