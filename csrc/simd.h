@@ -53,6 +53,17 @@ LF_INLINE Vec<T, L> splat(T value) {
   return value - Vec<T, L>{};
 }
 
+// sum + a * b, rounded once wherever the CPU can. Vectors always are, but the compiler may turn a loop over scalars
+// into vector products and separate additions, and a narrow image would then round differently from a wide one.
+template <class V, class Factor>
+LF_INLINE V add_product(V sum, Factor a, V b) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  if constexpr (std::is_same_v<V, float>) return __builtin_fmaf(a, b, sum);
+  if constexpr (std::is_same_v<V, double>) return __builtin_fma(a, b, sum);
+#endif
+  return sum + a * b;
+}
+
 template <class Pattern, class V, std::size_t... I>
 LF_INLINE V shuffle_lanes(V a, V b, std::index_sequence<I...>) {
 #ifdef __clang__

@@ -134,12 +134,14 @@ def step(
             value += tl.full((), a, real) * added.to(real)
         if gain is not None:
             value *= tl.load(gain).to(real)
+        counts = inside.to(real)
+        if mask is not None:
+            starts = mask + outer * mask_outer + inner * mask_inner + row * mask_row
+            counts = tl.load(starts[:, None] + x, inside, 0).to(real)
+        if mask is not None or scores is not None:
+            value = tl.where(counts != 0, value, 0)
         if scores is not None:
-            counts = inside.to(real)
-            if mask is not None:
-                starts = mask + outer * mask_outer + inner * mask_inner + row * mask_row
-                counts = tl.load(starts[:, None] + x, inside, 0).to(real)
-            magnitudes += tl.abs(tl.where(counts != 0, counts * value, 0))
+            magnitudes += tl.abs(counts * value)
             value = tl.where(value > 0, counts, tl.where(value < 0, -counts, 0))
         if LOWEST is not None:
             value = tl.minimum(tl.maximum(value, LOWEST), HIGHEST)

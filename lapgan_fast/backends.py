@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ if importlib.util.find_spec("lapgan_fast._core") is None:
 from lapgan_fast import _core
 
 NAMES = ("reference", "cpu", "triton", "cuda")
+OLDEST_GPU = (8, 0)  # On older ones the Parzen kernels spill kilobytes of registers.
 
 # In the order of DType in csrc/runtime.h.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int16, torch.int8)
@@ -51,7 +53,8 @@ def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def why_missing(name: str) -> str | None:
+def why_missing(name: str, gpu: int | None = None) -> str | None:
+    """Why a back end cannot run on the GPU of this index, by default the current one."""
     if name in ("triton", "cuda") and importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if name == "triton" and not (torch.cuda.is_available() or interpreting()):
@@ -60,13 +63,23 @@ def why_missing(name: str) -> str | None:
         return "this build has no CUDA kernel (install with nvcc on the PATH)"
     if name == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
         return "there is no CUDA GPU"
-    return _cuda_trouble() if name == "cuda" else None
+    if name == "cuda":
+        return _cuda_trouble(torch.cuda.current_device() if gpu is None else gpu)
+    return None
 
 
 @functools.cache
-def _cuda_trouble() -> str | None:
+def _cuda_trouble(gpu: int) -> str | None:
     """The driver may be older than our nvcc, or the GPU older than sm_80."""
-    return _core.cuda.trouble(torch.cuda.current_device()) or None
+    with torch.cuda.device(gpu):  # The probe makes its GPU the current one.
+        return _core.cuda.trouble(gpu) or None
+
+
+@functools.cache
+def _warn_if_old(gpu: int) -> None:
+    if not torch.version.hip and (capability := torch.cuda.get_device_capability(gpu)) < OLDEST_GPU:
+        found, needed = ("{}.{}".format(*pair) for pair in (capability, OLDEST_GPU))
+        warnings.warn(f"GPU {gpu} has compute capability {found}; below {needed}, our kernels are slow", stacklevel=2)
 
 
 def resolve(forced: str, device: torch.device) -> str:
@@ -76,10 +89,13 @@ def resolve(forced: str, device: torch.device) -> str:
             return "cpu" if device.type == "cpu" else "reference"
         if reason := why_missing("triton"):
             raise RuntimeError(f'CUDA tensors need Triton, or `lf.backend("reference")`: {reason}')
-        return "triton" if why_missing("cuda") else "cuda"
+        _warn_if_old(device.index)
+        return "triton" if why_missing("cuda", device.index) else "cuda"
     wanted = "cpu" if forced == "cpu" or (forced == "triton" and interpreting() and device.type == "cpu") else "cuda"
     if forced != "reference" and device.type != wanted:
         raise RuntimeError(f"the {forced} back end cannot take tensors on {device}")
+    if forced == "cuda" and (reason := why_missing(forced, device.index)):
+        raise RuntimeError(f"the cuda back end cannot take tensors on {device}: {reason}")
     return forced
 
 

@@ -1,7 +1,9 @@
 """What torch is doing around a call, which decides how much of torch's machinery the call must go through."""
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,9 +23,14 @@ def register(
     shapes: Callable[..., Any],
     setup_context: Callable[..., Any] | None = None,
     backward: Callable[..., Any] | None = None,
+    *,
+    synchronises: bool = False,
 ) -> None:
-    """Define torch.ops.lapgan_fast.NAME. `custom_op` would take seconds to import the compiler at the first call."""
-    name = _library.define(schema)
+    """Define torch.ops.lapgan_fast.NAME. `custom_op` would take seconds to import the compiler at the first call.
+
+    torch.compile keeps an op that `synchronises` with the GPU out of its CUDA graphs.
+    """
+    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,) if synchronises else ())
     _library.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lapgan_fast::{name}", shapes, lib=_library)
     if backward is not None:
@@ -63,9 +70,34 @@ def refuse_forward_mode() -> None:
         raise NotImplementedError("forward-mode differentiation cannot pass through this lapgan_fast op")
 
 
+def without_autocast(function: F) -> F:
+    """For code that chooses its own precision. Autocast would round its products, and refuse its float16 inputs."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not torch._C._is_any_autocast_enabled():
+            return function(*arguments, **keywords)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return function(*arguments, **keywords)
+
+    return cast(F, call)
+
+
+def _is_value(argument: Any) -> bool:
+    """Whether an argument that has a hash can never change. A tensor's hash, for one, is only its identity."""
+    if isinstance(argument, tuple):
+        return all(map(_is_value, argument))
+    return argument is None or isinstance(argument, (numbers.Real, str, torch.dtype)) or is_dataclass(argument)
+
+
 def cached_when_eager(function: F) -> F:
-    """Cache by arguments, except under torch.compile and torch.export, whose sizes may be symbols."""
-    cached = functools.lru_cache(maxsize=1024, typed=True)(function)
+    """Cache by the arguments' values, except under torch.compile and torch.export, whose sizes may be symbols."""
+
+    @functools.lru_cache(maxsize=1024, typed=True)
+    def cached(*arguments: Any) -> Any:
+        if not _is_value(arguments):
+            raise TypeError  # The cache keeps nothing of a call that raises.
+        return function(*arguments)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -73,7 +105,7 @@ def cached_when_eager(function: F) -> F:
             return function(*arguments)
         try:
             return cached(*arguments)
-        except TypeError:  # Lists and symbolic sizes have no hash. Any other TypeError comes again.
+        except TypeError:  # Lists and symbolic sizes have no hash. A TypeError of the function's own comes again.
             pass
         return function(*arguments)
 

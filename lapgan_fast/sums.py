@@ -14,6 +14,13 @@ def ordered_sum(x: Tensor, dimension: int) -> Tensor:
     return pieces.sum(1).cumsum(0)[-1].view(x.select(dimension, 0).shape)
 
 
+def ordered_total(x: Tensor) -> Tensor:
+    """`x.sum()`, for x of [..., H, W]."""
+    if torch.compiler.is_compiling():  # The compiler orders its own sums, and padding would fix a dynamic size.
+        return x.sum()
+    return ordered_sum(ordered_sum(x, -1).flatten(), 0)
+
+
 def runs(index: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct values [R] of a sorted index, and where their runs start and end [R + 1]."""
     values, counts = torch.unique_consecutive(index, return_counts=True)

@@ -37,7 +37,7 @@ def _emulate_cuda(monkeypatch):
     from lapgan_fast.pyramid import gpu
 
     why_missing, resolve = backends.why_missing, backends.resolve
-    monkeypatch.setattr(backends, "why_missing", lambda name: why_missing("triton" if name == "cuda" else name))
+    monkeypatch.setattr(backends, "why_missing", lambda name, *_: why_missing("triton" if name == "cuda" else name))
     monkeypatch.setattr(backends, "resolve", lambda name, device: name if name == "cuda" else resolve(name, device))
     monkeypatch.setattr(gpu, "launch_planes", lambda *arguments: _core.run_planes_on_host(*arguments[:4], 4))
 

@@ -129,6 +129,8 @@ class Plane {
         const T share = step.mask >= 0 ? read(mask, row, column) : 1;
         if (share != 0) magnitudes += max(share * value, -share * value);
         value = value > 0 ? share : value < 0 ? -share : 0;
+      } else if (step.mask >= 0 && read(mask, row, column) == 0) {
+        value = 0;
       }
       if (step.target >= 0) write(target, row, column, value);
     });

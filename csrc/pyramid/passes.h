@@ -19,9 +19,9 @@ template <int Length, int L, class T>
 LF_INLINE Vec<T, L> mix(const Vec<T, L>* held, const T* weights, int length, const T* from, Index pitch) {
   Vec<T, L> sum{};
   if constexpr (Length) {
-    LF_UNROLL for (int k = 0; k < Length; ++k) sum += held[k] * load<L>(from + k * pitch);
+    LF_UNROLL for (int k = 0; k < Length; ++k) sum = add_product(sum, held[k], load<L>(from + k * pitch));
   } else {
-    for (int k = 0; k < length; ++k) sum += weights[k] * load<L>(from + k * pitch);
+    for (int k = 0; k < length; ++k) sum = add_product(sum, weights[k], load<L>(from + k * pitch));
   }
   return sum;
 }
@@ -160,7 +160,7 @@ LF_INLINE void table_columns(const Axis& axis, Index channels, const T* in, Inde
       Vec<T, L> sum[R] = {};
       const T* from = in + local.first[i] * channels + c;
       for (int k = 0, length = local.length[i]; k < length; ++k, from += channels) {
-        LF_UNROLL for (int r = 0; r < R; ++r) sum[r] += weights[k] * load<L>(from + r * in_pitch);
+        LF_UNROLL for (int r = 0; r < R; ++r) sum[r] = add_product(sum[r], weights[k], load<L>(from + r * in_pitch));
       }
       LF_UNROLL for (int r = 0; r < R; ++r) store<L>(out + r * out_pitch + i * channels + c, sum[r]);
     }

@@ -27,16 +27,20 @@ class BlockRunner {
                                : dense(buffer(kResult), height_, width_);
     Rows<T> product = out;
     const bool grows = block_.columns->outputs > block_.columns->inputs;
-    const bool adds = grows && block_.base.data && !block_.round;
+    const bool sweepable = suits_sweep<T>(*block_.columns);
+    const bool sweeps = sweepable && (block_.channels == 1 || block_.channels == 3);
+    // The columns cost more than the rows, so they run on whichever side has fewer rows. But a sweep mixes the rows
+    // first, and where one channel would be swept, any number of channels must round as it does.
+    const bool columns_lead = grows && !sweepable;
+    const bool adds = grows && (sweeps || columns_lead) && block_.base.data && !block_.round;
     if (block_.rows->stencil == Stencil::identity && block_.columns->stencil == Stencil::identity) {
       product = fetch(block_.source, block_.top, height_, width_, kSource);
-    } else if (streams<T>(*block_.columns, block_.channels)) {
+    } else if (sweeps) {
       const auto stream = adds    ? stream_rows<false, true, T>
                           : grows ? stream_rows<false, false, T>
                                   : stream_rows<true, false, T>;
       stream(block_, source(), in_top_, adds ? base() : Rows<T>{}, out);
-    } else if (grows) {
-      // The columns cost more than the rows, so they run on whichever side has fewer rows.
+    } else if (columns_lead) {
       const Rows<T> widened = columns_first();
       const auto finish = adds ? mix_rows<true, T> : mix_rows<false, T>;
       finish(*block_.rows, block_.top, block_.bottom, widened, in_top_, adds ? base() : Rows<T>{}, out, block_.planes,
@@ -50,6 +54,7 @@ class BlockRunner {
     }
     if ((!adds && (block_.base.data || b_ != 1)) || product.data != out.data) combine(product, out);
     if (block_.score) return score(out.data);
+    if (block_.mask.data) clear_masked(out.data);
     if (!direct) narrow(out.data, block_.target.data, block_.target.dtype, block_.top * width_, count());
     return 0;
   }
@@ -173,6 +178,15 @@ class BlockRunner {
       store_rounded<std::int16_t, Target>(product);
     };
     block_.target.dtype == DType::u8 ? into(std::uint8_t{}) : into(std::int16_t{});
+  }
+
+  void clear_masked(T* values) const {
+    const Rows<T> mask = fetch(block_.mask, block_.top, height_, width_, kPadded), all = dense(values, height_, width_);
+    for_runs(mask, all, height_, width_, [&](Index p, Index r, Index length) LF_LAMBDA {
+      const T* __restrict weight = mask.at(p, r);
+      T* __restrict value = all.at(p, r);
+      for (Index x = 0; x < length; ++x) value[x] = weight[x] != 0 ? value[x] : 0;
+    });
   }
 
   double score(T* values) const {

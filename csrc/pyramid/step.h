@@ -40,7 +40,8 @@ struct Block {
   const Axis *rows, *columns;
   Planes source, base, mask, target;  // the target is dense
   double a, b;
-  bool score;  // Return the sum of mask * |result|, and give the target mask * sign(result).
+  bool score;  // Return the sum of mask * |result|, and give the target mask * sign(result). In a step that does not
+               // score, a mask only sets the result to zero where it is zero itself.
   bool round;  // Round the product, half up, and saturate the target.
   bool wide;   // The arithmetic is float64, not float32.
   Index planes, channels, top, bottom;

@@ -6,10 +6,10 @@
 
 namespace lf::LF_ISA {
 
-// On narrow rows, starting and ending each sweep costs more than the separate passes do.
+// Whether an image of one channel is swept. On narrow rows, starting and ending each sweep costs more than the
+// separate passes do.
 template <class T>
-bool streams(const Axis& columns, Index channels) {
-  if (channels != 1 && channels != 3) return false;
+bool suits_sweep(const Axis& columns) {
   const auto within = [&](int phase, int low, int high) {
     return columns.offset[phase] >= low && columns.offset[phase] + columns.taps[phase] - 1 <= high;
   };
@@ -152,13 +152,14 @@ class Stream {
     LF_UNROLL for (int c = 0; c < C; ++c) {
       const V left = Shuffles::template from<L - 1>(before[c], now[c]),
               right = Shuffles::template from<1>(now[c], after[c]);
+      // Taps are added from left to right, as table_columns adds them, so that the layout changes no bit.
       V sum{}, other{};
       if constexpr (Halve) {
-        tap(sum, 2, now[c]), tap(other, 3, now[C + c]), tap(sum, 0, left);
-        tap(other, 1, Shuffles::template from<L - 1>(before[C + c], now[C + c])), tap(sum, 4, right);
-        result[c] = sum + other;
+        tap(sum, 0, left), tap(sum, 1, Shuffles::template from<L - 1>(before[C + c], now[C + c]));
+        tap(sum, 2, now[c]), tap(sum, 3, now[C + c]), tap(sum, 4, right);
+        result[c] = sum;
       } else {
-        tap(sum, 1, now[c]), tap(other, 3, now[c]), tap(sum, 0, left), tap(other, 4, right), tap(sum, 2, right);
+        tap(sum, 0, left), tap(other, 3, now[c]), tap(sum, 1, now[c]), tap(other, 4, right), tap(sum, 2, right);
         result[c] = shuffle<Zip<L, 0>>(sum, other), result[C + c] = shuffle<Zip<L, L / 2>>(sum, other);
       }
     }

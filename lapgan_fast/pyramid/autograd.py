@@ -36,10 +36,15 @@ def _specs(tensors: Sequence[Tensor]) -> list[Spec]:
     return [Spec(tuple(x.shape), x.stride(), x.dtype, x.device) for x in tensors]
 
 
-def _remember(ctx: Any, recipe: Recipe, forced: str, outputs: Sequence[Tensor]) -> None:
+def _needed_by_loss_gradient(recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The signs, and the finest mask if it marks holes."""
+    return [*outputs[1:], inputs[2]] if recipe.holes else [*outputs[1:]]
+
+
+def _remember(ctx: Any, recipe: Recipe, forced: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     ctx.recipe, ctx.forced = recipe, forced
     if recipe.kind == "loss_and_signs":
-        ctx.save_for_backward(*outputs[1:])
+        ctx.save_for_backward(*_needed_by_loss_gradient(recipe, inputs, outputs))
         ctx.mark_non_differentiable(*outputs[1:])
         ctx.set_materialize_grads(False)
 
@@ -83,7 +88,7 @@ class _Differentiable(torch.autograd.Function):
         outputs = execute(recipe, forced, tensors)
         ctx.recipe, ctx.forced = recipe, forced
         if recipe.kind == "loss_and_signs":  # As outputs, the signs would each cost autograd's bookkeeping.
-            ctx.save_for_backward(*outputs[1:])
+            ctx.save_for_backward(*_needed_by_loss_gradient(recipe, tensors, outputs))
             return (outputs[0],)
         return tuple(outputs)
 
@@ -101,7 +106,7 @@ class _Transformable(_Differentiable):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _remember(ctx, inputs[0], inputs[1], output)
+        _remember(ctx, inputs[0], inputs[1], inputs[2:], output)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, ...]:
@@ -119,7 +124,7 @@ class _Transformable(_Differentiable):
 
 _SCHEMA = (
     "pyramid(Tensor[] tensors, str backend, str kind, str filter, float[] taps, SymInt[] sizes, ScalarType dtype, "
-    "float[] weights, bool[] masked, int adjoints) -> Tensor[]"
+    "float[] weights, bool[] masked, int adjoints, bool holes=False) -> Tensor[]"
 )
 
 
@@ -128,7 +133,8 @@ def _call_op(recipe: Recipe, forced: str, tensors: Sequence[Tensor]) -> list[Ten
 
 
 def _recipe(fields: Sequence[Any]) -> Recipe:
-    return Recipe._make(tuple(field) if isinstance(field, list) else field for field in fields)
+    values: list[Any] = [tuple(field) if isinstance(field, list) else field for field in fields]
+    return Recipe(*values)
 
 
 def _op(tensors: list[Tensor], forced: str, *fields: Any) -> list[Tensor]:
@@ -144,7 +150,7 @@ def _op_shapes(tensors: list[Tensor], forced: str, *fields: Any) -> list[Tensor]
 
 
 def _op_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _remember(ctx, _recipe(inputs[2:]), inputs[1], output)
+    _remember(ctx, _recipe(inputs[2:]), inputs[1], inputs[0], output)
 
 
 def _op_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:

@@ -26,6 +26,9 @@ class Filter:
     border: str
 
     def __init__(self, taps: Sequence[float], border: str = "mirror") -> None:
+        taps = taps if hasattr(taps, "__len__") else list(taps)
+        if any([getattr(tap, "requires_grad", False) for tap in [taps, *taps]]):
+            raise ValueError("taps cannot be learned: a Filter keeps their values and gives no gradient; detach them")
         values = tuple([float(tap) for tap in taps])
         if len(values) % 2 == 0 or not all([math.isfinite(value) for value in values]):
             raise ValueError(f"taps must be an odd number of finite values, not {values}")

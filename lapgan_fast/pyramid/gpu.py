@@ -3,7 +3,6 @@
 After the first call with a shape, nothing here waits for the device, so calls can be captured in a CUDA graph.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from triton import cdiv
 
 from lapgan_fast import _core
 from lapgan_fast.kernels import launch, pyramid
+from lapgan_fast.pyramid.device_tables import DeviceTables
 from lapgan_fast.pyramid.filters import Table
 from lapgan_fast.pyramid.layout import Layout, Runner
 from lapgan_fast.pyramid.programs import ABSENT, Step
@@ -23,21 +23,6 @@ _ENOUGH_PROGRAMS = 4096  # to fill a large GPU; strips are shortened until there
 _MOST_KEPT_TAPS = 7
 
 
-@functools.cache  # Never evicted: a captured graph holds these addresses.
-def _uploaded(data: bytes, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.frombuffer(bytearray(data), dtype=dtype).to(device)
-
-
-def _on_device(table: Table, layout: Layout) -> tuple[Tensor, Tensor]:
-    """The spans [outputs, 2] and the weights [outputs, width], flat."""
-    spans = np.stack([table.first, table.length], 1).astype(np.int32)
-    weights = table.weights.astype(np.float64 if layout.wide else np.float32)
-    return _uploaded(spans.tobytes(), torch.int32, layout.device), _uploaded(
-        weights.tobytes(), layout.arithmetic, layout.device
-    )
-
-
 def _advance(rows: Table, columns: Table) -> int | None:
     """How far the kernel's window of rows moves at most from one output to the next, if it can keep one."""
     moves = np.diff(rows.first, prepend=rows.first[0])
@@ -46,7 +31,7 @@ def _advance(rows: Table, columns: Table) -> int | None:
     return max(int(moves.max()), 1)
 
 
-def _triton_step(layout: Layout, step: Step) -> launch.Repeated:
+def _triton_step(layout: Layout, step: Step, tables: DeviceTables) -> launch.Repeated:
     rows, columns = layout.recipe.tables(step)
     planes, height, width = layout.outer * layout.inner, len(rows.first), len(columns.first) * layout.channels
     slots = (step.source, step.base, step.mask)
@@ -59,8 +44,8 @@ def _triton_step(layout: Layout, step: Step) -> launch.Repeated:
         pyramid.step,
         cdiv(planes * cdiv(height, strip), lanes) * tiles_across,
         layout.device,
-        *_on_device(rows, layout),
-        *_on_device(columns, layout),
+        *tables.upload(rows),
+        *tables.upload(columns),
         *strides,
         *(planes, layout.inner, rows.inputs, height, width, strip, step.a, step.b, step.weight or 0.0),
         CHANNELS=layout.channels,
@@ -75,13 +60,14 @@ def _triton_step(layout: Layout, step: Step) -> launch.Repeated:
     )
 
 
-def _triton_runner(layout: Layout) -> Runner:
+def _triton_runner(layout: Layout, tables: DeviceTables) -> Runner:
     steps, device = layout.program.steps, layout.device
-    launches = [_triton_step(layout, step) for step in steps]
+    launches = [_triton_step(layout, step, tables) for step in steps]
     scratch = layout.slots[layout.program.inputs + layout.program.outputs :]
     counts = [0 if step.weight is None else start.programs for step, start in zip(steps, launches)]
 
     def run(tensors: list[Tensor], gain: Tensor | None) -> Tensor | None:
+        tables.mark_used()
         spare = [torch.empty(layout.outer * slot.outer_stride, dtype=slot.dtype, device=device) for slot in scratch]
         slots = [*tensors, *spare, None]
         gain = None if gain is None else gain.to(device, layout.arithmetic)
@@ -94,12 +80,12 @@ def _triton_runner(layout: Layout) -> Runner:
     return run
 
 
-def plane_program(layout: Layout) -> Any:
+def plane_program(layout: Layout, tables: DeviceTables) -> Any:
     """The program for the kernel in csrc/cuda, or None if it does not fit there."""
     steps = []
     for step in layout.program.steps:
         rows, columns = [
-            (*map(Tensor.data_ptr, _on_device(t, layout)), t.weights.shape[1], len(t.first))
+            (*map(Tensor.data_ptr, tables.upload(t)), t.weights.shape[1], len(t.first))
             for t in layout.recipe.tables(step)
         ]
         operands = (step.source, step.base, step.mask, step.target)
@@ -114,12 +100,14 @@ def launch_planes(program: Any, addresses: list[int], gain: int, scores: int, de
 
 
 def runner(layout: Layout, backend: str) -> Runner:
-    program = plane_program(layout) if backend == "cuda" else None
+    tables = DeviceTables(layout.arithmetic, layout.device)
+    program = plane_program(layout, tables) if backend == "cuda" else None
     if program is None:
-        return _triton_runner(layout)
+        return _triton_runner(layout, tables)
     blocks, scored = layout.outer * layout.inner * layout.channels, layout.program.scored
 
     def run(tensors: list[Tensor], gain: Tensor | None) -> Tensor | None:
+        tables.mark_used()
         gain = None if gain is None else gain.to(layout.device, layout.arithmetic)
         scores = torch.empty(blocks, dtype=layout.arithmetic, device=layout.device) if scored else None
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (gain, scores)]

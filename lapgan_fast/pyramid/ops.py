@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lapgan_fast import checks
 from lapgan_fast.backends import choice
 from lapgan_fast.dispatch import cached_when_eager
 from lapgan_fast.pyramid.autograd import run
@@ -81,8 +82,12 @@ def blend(
     real, size = real_type(dtype), shape_of(images[0], "images")[-2:]
     if any([shape_of(image, "images")[-2:] != size for image in images]):
         raise ValueError(f"images must have one height and width, not {[list(image.shape) for image in images]}")
-    maps = [torch.as_tensor(weight, dtype=real, device=images[0].device) for weight in weights]
+    maps = [_blending_weight(weight, real, images[0].device) for weight in weights]
     total = sum(maps[1:], maps[0])
+    if all([isinstance(weight, Tensor) and weight.dtype == torch.uint8 for weight in weights]) and total.numel():
+        # In uint8, 1 - mask wraps around instead of turning negative, so that the weights sum to 1 or to 257.
+        wrapped = (total % 256 == 1).all() & (total > 1).any()
+        checks.require(~wrapped, "uint8 weights have wrapped around: for a mask of 0..255, use 255 - mask", wait=False)
     if _broadcast(total.shape, images[0].shape, "weights and images")[-2:] != size:
         raise ValueError(f"weights of shape {list(total.shape)} do not broadcast to images of size {list(size)}")
     mixed: list[Tensor] = []
@@ -93,6 +98,14 @@ def blend(
         mixed = [*map(torch.addcmul, mixed, bands, shares)] if mixed else [*map(torch.mul, bands, shares)]
     result = reconstruct(mixed, filter=filter)
     return (result if dtype.is_floating_point else (result + 0.5).floor().clamp(0, 255)).to(dtype)
+
+
+def _blending_weight(weight: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(weight, (int, float)):  # Filling a tensor, unlike copying one, does not wait for a GPU.
+        weight = torch.ones((), dtype=dtype, device=device) * weight
+    values = torch.as_tensor(weight, dtype=dtype, device=device)
+    checks.require_non_negative(values, "weights")
+    return values
 
 
 def shape_of(x: Tensor, name: str = "x") -> torch.Size:

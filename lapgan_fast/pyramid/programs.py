@@ -12,6 +12,7 @@ import torch
 from lapgan_fast.pyramid import filters
 
 ABSENT = -1
+_FIRST_MASK = 2  # among a loss's inputs, after the prediction and the target
 
 
 class Recipe(NamedTuple):
@@ -25,6 +26,7 @@ class Recipe(NamedTuple):
     weights: tuple[float, ...] = ()  # of each level in a loss
     masked: tuple[bool, ...] = ()  # whether each level of a loss has a mask
     adjoints: int = 0  # how often the program is transposed
+    holes: bool = False  # whether a loss ignores the pixels at which its finest mask is zero
 
     def size(self, level: int) -> tuple[int, int]:
         return self.sizes[2 * level], self.sizes[2 * level + 1]
@@ -37,7 +39,7 @@ class Recipe(NamedTuple):
         return filters.table(*key, fine[0], coarse[0]), filters.table(*key, fine[1], coarse[1])
 
     def program(self) -> "Program":
-        return _program(self.kind, len(self.sizes) // 2 - 1, self.weights, self.masked, self.adjoints)
+        return _program(self.kind, len(self.sizes) // 2 - 1, self.weights, self.masked, self.adjoints, self.holes)
 
 
 class Step(NamedTuple):
@@ -50,6 +52,7 @@ class Step(NamedTuple):
     b: float = 1.0
     transposed: bool = False
     # With a weight, the step adds weight * sum(mask * |result|) to the loss, and the target gets mask * sign(result).
+    # Without one, a mask only sets the result to zero where it is zero itself.
     weight: float | None = None
     mask: int = ABSENT
 
@@ -135,23 +138,27 @@ def _expand(depth: int) -> Program:
     return writer.finish([writer.step("expand", 0, 0)])
 
 
-def _loss(depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], keep_signs: bool) -> Program:
+def _loss(depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], holes: bool, keep_signs: bool) -> Program:
     """Inputs: prediction, target, masks. There is one pyramid, of their difference, and only its signs are kept."""
     masked_levels = [level for level, has_mask in enumerate(masked) if has_mask]
     writer = _Writer([0, 0, *masked_levels])
-    bands = _write_bands(writer, writer.step("identity", 0, 1, base=0, b=-1.0), depth)
+    difference = writer.add(Step("identity", 0, 1, ABSENT, base=0, b=-1.0, mask=_FIRST_MASK if holes else ABSENT))
+    bands = _write_bands(writer, difference, depth)
     bands[-1:] = [writer.step("identity", depth, bands[-1])] if len(weights) > depth else []
     for index, step in enumerate(writer.steps):
         if step.target in bands:
-            mask = 2 + masked_levels.index(step.level) if masked[step.level] else ABSENT
+            mask = _FIRST_MASK + masked_levels.index(step.level) if masked[step.level] else ABSENT
             writer.steps[index] = step._replace(weight=weights[step.level], mask=mask)
     return writer.finish(bands if keep_signs else [])
 
 
-def _adjoint(program: Program, scales: tuple[float, ...]) -> Program:
-    """From the gradients of the first len(scales) outputs, each times its scale, to those of the inputs."""
+def _adjoint(program: Program, scales: tuple[float, ...], holes: bool = False) -> Program:
+    """From the gradients of the first len(scales) outputs, each times its scale, to those of the inputs.
+
+    With `holes`, one more input is a mask for the last step.
+    """
     seeds = range(program.inputs, program.inputs + len(scales))
-    writer = _Writer([program.levels[slot] for slot in seeds])
+    writer = _Writer([program.levels[slot] for slot in seeds] + [0] * holes)
     # A slot's gradient so far is a multiple of one of our slots, which spares a copy for each base.
     gradient = {slot: (index, scales[index]) for index, slot in enumerate(seeds)}
 
@@ -173,14 +180,19 @@ def _adjoint(program: Program, scales: tuple[float, ...]) -> Program:
         if scale != 1 or result in results:
             result = writer.step("identity", program.levels[slot], result, b=scale)
         results.append(result)
+    if holes:
+        writer.steps[-1] = writer.steps[-1]._replace(mask=len(scales))
     return writer.finish(results)
 
 
-def _loss_gradient(depth: int, weights: tuple[float, ...]) -> Program:
-    """From the signs to the prediction's gradient. The last step writes it, so a gain there scales it all."""
+def _loss_gradient(depth: int, weights: tuple[float, ...], holes: bool) -> Program:
+    """From the signs, and with `holes` the finest mask, to the prediction's gradient.
+
+    The last step writes it, so a gain there scales it all.
+    """
     if depth:
-        return _adjoint(_laplacian(depth), weights)
-    writer = _Writer([0])
+        return _adjoint(_laplacian(depth), weights, holes)
+    writer = _Writer([0] + [0] * holes)  # These signs are already zero in the holes.
     return writer.finish([writer.step("identity", 0, 0, b=weights[0])])
 
 
@@ -188,12 +200,14 @@ _WRITERS = {"gaussian": _gaussian, "laplacian": _laplacian, "reconstruct": _reco
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(kind: str, depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], adjoints: int) -> Program:
+def _program(
+    kind: str, depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], adjoints: int, holes: bool
+) -> Program:
     if adjoints:
-        before = _program(kind, depth, weights, masked, adjoints - 1)
+        before = _program(kind, depth, weights, masked, adjoints - 1, holes)
         return _adjoint(before, (1.0,) * before.outputs)
     if kind == "loss_gradient":
-        return _loss_gradient(depth, weights)
+        return _loss_gradient(depth, weights, holes)
     if kind in ("loss", "loss_and_signs"):
-        return _loss(depth, weights, masked, keep_signs=kind == "loss_and_signs")
+        return _loss(depth, weights, masked, holes, keep_signs=kind == "loss_and_signs")
     return _WRITERS[kind](depth)

@@ -37,9 +37,11 @@ def run(layout: Layout, inputs: Sequence[Tensor], gain: Tensor | None) -> tuple[
             value = value + step.a * slots[step.base].to(real)
         if gain is not None and step is program.steps[-1]:
             value = value * gain
+        if step.mask != ABSENT:
+            value = torch.where(slots[step.mask] != 0, value, 0)
         if step.weight is not None:
             mask = value.new_ones(()) if step.mask == ABSENT else slots[step.mask]
-            score = step.weight * torch.where(mask != 0, mask * value, 0).abs().sum()
+            score = step.weight * (mask * value).abs().sum()
             loss = score if loss is None else loss + score
             value = mask * value.sign().nan_to_num()
         if step.target != ABSENT:

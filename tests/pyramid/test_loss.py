@@ -7,8 +7,9 @@ import lapgan_fast as lf
 
 
 def plain(pred, target, levels, weights, mask=None, filter="binomial"):
-    total = 0
-    for weight, band in zip(weights, truth.laplacian(pred.double() - target.double(), levels, filter)):
+    total, difference = 0, pred.double() - target.double()
+    difference = difference if mask is None else torch.where(mask != 0, difference, 0)
+    for weight, band in zip(weights, truth.laplacian(difference, levels, filter)):
         share = torch.ones_like(band) if mask is None else mask.expand_as(band)
         total = total + weight * (share * band.abs()).sum() / share.sum()
         mask = None if mask is None else truth.down(mask, filter=filter)
@@ -60,9 +61,57 @@ def test_presets(pair):
 
 @pytest.mark.parametrize("shape", [(2, 1, 45, 38), (45, 38), (2, 45, 1)])
 def test_masks(pair, shape):
-    mask = torch.rand(shape)
+    mask = (torch.rand(shape) - 0.3).clamp(min=0)
     expected = plain(*pair, 2, [1] * 3, mask.expand(*shape[:-2], 45, 38))
     assert_same_loss(lf.laplacian_loss(*pair, 2, mask=mask), expected, pair)
+
+
+@pytest.mark.parametrize("filling", [0.0, 1e30, torch.nan, torch.inf])
+@pytest.mark.parametrize("options", [{"levels": 0}, {"levels": 2}, {"preset": "rife"}, {"preset": "rvm"}], ids=str)
+def test_what_a_mask_leaves_out_does_not_count(backend, slow_backend, options, filling):
+    if slow_backend and (options != {"levels": 2} or filling == filling):
+        pytest.skip("one case reaches all of the kernel")
+    image, mask = torch.rand(2, 33, 34), torch.ones(33, 34, dtype=torch.bool)
+    mask[9:20, 5:17] = False
+    holed = image.masked_fill(~mask, filling)
+    assert lf.laplacian_loss(image, holed, mask=mask, **options) == 0
+    assert lf.laplacian_loss(holed, image, mask=mask, **options) == 0
+
+    def loss(pred, target):
+        return lf.laplacian_loss(pred, target, mask=mask, **options)
+
+    pred = torch.rand_like(image).requires_grad_()
+    assert_same_loss(loss(pred, holed), loss(pred, image).double(), [pred])
+    gradient = torch.autograd.grad(loss(pred, holed), pred)[0]
+    assert (gradient[:, ~mask] == 0).all() and gradient.abs().sum() > 0.1
+    assert_close(torch.func.grad(loss)(pred, holed), gradient)
+
+
+def test_weights_in_tensors_are_read_at_each_call(pair):
+    for weights in ([torch.tensor(1.0), torch.tensor([2.0]), 3], torch.tensor([1.0, 2, 3])):
+        for first in (1, 10):
+            assert_same_loss(lf.laplacian_loss(*pair, 2, weights=weights), plain(*pair, 2, [first, 2, 3]), pair)
+            weights[0].mul_(10)
+
+
+@pytest.mark.parametrize("mask", [None, torch.arange(38) % 5], ids=["unmasked", "masked"])
+def test_weights_get_gradients(pair, mask):
+    mask = mask if mask is None else mask.to(pair[0].device).expand(45, 38)
+    weights = torch.nn.Parameter(torch.tensor([0.5, -2, 3]))
+    for given in (weights, [weights[0], weights[1], 3.0]):
+        expected = plain(*pair, 2, given, mask)
+        actual = lf.laplacian_loss(*pair, 2, weights=given, mask=mask)
+        assert actual.dtype == torch.float32
+        assert_close(*(torch.autograd.grad(loss, [weights, *pair], retain_graph=True) for loss in (actual, expected)))
+
+
+def test_a_negative_mask_is_refused_under_vmap_too():
+    x, masks = torch.rand(2, 8, 8), torch.rand(2, 8, 8)
+    batched = torch.func.vmap(lambda x, mask: lf.laplacian_loss(x, x * x, 1, mask=mask))
+    assert batched(x, masks)[1].item() == pytest.approx(plain(x[1], x[1] ** 2, 1, [1, 1], masks[1]).item())
+    masks[1, 3, 3] = -1
+    with pytest.raises(ValueError, match="not negative"):
+        batched(x, masks)
 
 
 def test_gradient_of_a_mask(backend):
@@ -95,7 +144,7 @@ def test_half_predictions_keep_small_gradients_under_a_loss_scale(backend):
 
 def test_large_planes():
     pair = [torch.rand(3, 300, 401, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-    mask = torch.rand(300, 401, dtype=torch.float64)
+    mask = (torch.rand(300, 401, dtype=torch.float64) - 0.3).clamp(min=0)
     assert_same_loss(lf.laplacian_loss(*pair), plain(*pair, 5, [1] * 6), pair, 1e-12)
     assert_same_loss(lf.laplacian_loss(*pair, mask=mask), plain(*pair, 5, [1] * 6, mask), pair, 1e-12)
 
@@ -107,6 +156,10 @@ def test_large_planes():
         ({"target": torch.zeros(8, 8, dtype=torch.uint8)}, "floating point"),
         ({"weights": [1, 2]}, "weights must be 6"),
         ({"mask": torch.ones(2, 8, 8)}, "mask"),
+        ({"mask": torch.eye(8) - 0.01}, "mask must be finite and not negative"),
+        ({"mask": torch.eye(8).int() - 1}, "mask must be finite and not negative"),
+        ({"mask": torch.eye(8) / 0}, "mask must be finite and not negative"),
+        ({"weights": torch.ones(6, 2)}, "one number for each term"),
         ({"preset": "other"}, "preset"),
         ({"preset": "rife", "filter": "box"}, "preset fixes"),
         ({"preset": "rvm"}, "at least 32"),

@@ -179,3 +179,34 @@ def test_forked_dataloader_workers():
         images, None, num_workers=2, collate_fn=lf.pyr_down, multiprocessing_context="fork", timeout=60
     )
     assert_close(list(loader), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_compiled_weights_may_change_at_every_call(dynamic, kind):
+    def loss(x, weights, mask):
+        return lf.laplacian_loss(x, x.detach().flip(-1), 2, weights=weights, mask=mask, filter=lf.Filter([1, 2.5, 1]))
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    x, mask = torch.rand(3, 12, 10, requires_grad=True), (torch.rand(12, 10) - 0.3).clamp(min=0)
+    for step in range(12):  # more than the compiler's limit of recompilations
+        weights = kind([1.0 + step, 0.5, 2 / (1 + step)])
+        actual, expected = compiled(x, weights, mask), loss(x, weights, mask)
+        assert_close((actual, torch.autograd.grad(actual, x)), (expected, torch.autograd.grad(expected, x)))
+    with pytest.raises(RuntimeError, match="not negative"):
+        compiled(x, weights, -mask)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("autocast", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_changes_no_loss_or_blend(dtype, autocast):
+    x, other, mask = torch.rand(3, 2, 33, 35).to(dtype)
+
+    def results():
+        losses = [lf.laplacian_loss(x, other, mask=mask, **options) for options in ({}, {"preset": "rvm"})]
+        return [*losses, lf.blend([x, other], [mask, 1 - mask], 2)]
+
+    with torch.autocast("cpu", autocast):
+        actual = results()
+    assert_close(actual, results(), atol=0, rtol=0)

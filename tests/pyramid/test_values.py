@@ -129,8 +129,8 @@ def test_other_floats_round_once(backend, slow_backend, dtype):
     places = (
         1.01 if slow_backend and backend == "triton" and dtype == torch.bfloat16 else 0.51
     )  # The interpreter truncates.
-    x = torch.rand(2, 21, 43).to(dtype)
-    for actual, expected in [(lf.pyr_down(x), truth.down(x)), (lf.pyr_up(x), truth.up(x, (42, 86)))]:
+    x = torch.rand(2, 21, 43 if slow_backend else 301).to(dtype)
+    for actual, expected in [(lf.pyr_down(x), truth.down(x)), (lf.pyr_up(x), truth.up(x, (42, 2 * x.shape[2])))]:
         assert actual.dtype == dtype
         assert_close(actual.double(), expected, atol=0, rtol=max(places * torch.finfo(dtype).eps, 1e-15))
 
@@ -147,23 +147,40 @@ def test_every_half_value_converts_as_in_torch(backend, slow_backend, dtype):
         assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
 
 
+# On the CPU, rows from 256 pixels take other loops than short ones do, at every vector width.
+WIDTHS = [9, 300]
+
+
 @pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 19])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
-def test_channels_last_is_kept_and_changes_no_bit(backend, channels, dtype):
-    x = (255 * torch.rand(2, channels, 7, 9)).to(dtype)
-    bands = lf.laplacian_pyramid(x.contiguous(memory_format=torch.channels_last), 2)
-    assert all(band.is_contiguous(memory_format=torch.channels_last) for band in [*bands, lf.reconstruct(bands)])
-    for band, single in zip(bands, lf.laplacian_pyramid(x[:, -1], 2)):
-        assert torch.equal(band[:, -1], single)
+def test_channels_last_is_kept_and_changes_no_bit(backend, slow_backend, channels, dtype):
+    for width, filter in [(9, "binomial")] if slow_backend else itertools.product([6, *WIDTHS], FILTERS[:3]):
+        x = (255 * torch.rand(2, channels, 9, width)).to(dtype)
+        bands = lf.laplacian_pyramid(x.contiguous(memory_format=torch.channels_last), 2, filter=filter)
+        singles = lf.laplacian_pyramid(x[:, -1], 2, filter=filter)
+        for ours, single in zip([*bands, lf.reconstruct(bands)], [*singles, lf.reconstruct(singles)]):
+            assert ours.is_contiguous(memory_format=torch.channels_last)
+            assert torch.equal(ours[:, -1], single)
 
 
-def test_strided_views(backend):
-    x = torch.rand(3, 4, 12, 20)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_strided_views(backend, slow_backend, width):
+    if slow_backend and width > 20:
+        pytest.skip("the GPU kernels have one loop for all widths")
+    x = torch.rand(3, 4, 12, width + 11)
     views = [x[:, 1:3], x[::2, :, 1:-2, 3:], x[..., ::2, ::3], x.mT, x[:1].expand(2, -1, -1, -1), x.permute(1, 0, 2, 3)]
     views += [x.permute(0, 3, 1, 2)[:, :3], x[None, :, None, 1:], x[0, 0, :1].expand(6, -1), torch._neg_view(x)]
+    views += [x[:, :3].contiguous(memory_format=torch.channels_last)[..., 1:, 2:]]
     for view in views:
         close(lf.pyr_down(view), truth.down(view))
         close(lf.pyr_up(lf.pyr_down(view).contiguous(), add=view), view + truth.up(truth.down(view), view.shape[-2:]))
+
+
+def test_sizes_in_tensors_are_read_at_each_call():
+    x, levels, side = torch.rand(32, 32), torch.tensor(1), torch.tensor(16)
+    for expected in ((2, 16), (3, 8)):
+        assert (len(lf.laplacian_pyramid(x, levels)), len(lf.pyr_down(x, (side, side), filter="box"))) == expected
+        levels.add_(1), side.sub_(8)
 
 
 def test_empty_batches(backend):
@@ -216,6 +233,7 @@ def test_blend(backend):
     close(lf.blend([left, right], [0, torch.zeros(20, 1)], 2), (left + right) / 2)
     photo = (255 * left).byte()
     assert torch.equal(lf.blend([photo, photo], [mask, 1 - mask], 2), photo)
+    close(lf.blend([left, right], [255 * mask.byte(), 255 - 255 * mask.byte()], 2), expected)
 
 
 X = torch.zeros(2, 6, 6)
@@ -247,6 +265,12 @@ X = torch.zeros(2, 6, 6)
         (lambda: lf.Filter([1], "wrap"), "border"),
         (lambda: lf.blend([X], [], 1), "one weight"),
         (lambda: lf.blend([X], [torch.ones(5)], 1), "broadcast"),
+        (lambda: lf.blend([X, X], [X + 255, 1 - (X + 255)], 1), "not negative"),
+        (lambda: lf.blend([X, X], [X.byte() + 255, 1 - (X.byte() + 255)], 1), "255 - mask"),
+        (lambda: lf.blend([X, X], [2, -1], 1), "not negative"),
+        (lambda: lf.blend([X, X], [X / 0, 1], 1), "finite"),
+        (lambda: lf.Filter(torch.nn.Parameter(torch.ones(3))), "cannot be learned"),
+        (lambda: lf.Filter([1, torch.nn.Parameter(torch.tensor(2.0)), 1]), "cannot be learned"),
     ],
 )
 def test_refusals(call, message):

@@ -1,0 +1,38 @@
+"""Checks of a tensor's values that also work under torch.compile and torch.func, and need not wait for a GPU."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from lapgan_fast import dispatch
+
+
+def require(condition: Tensor, message: str, *, wait: bool = True) -> None:
+    """Raise a ValueError unless the scalar `condition` is true.
+
+    In a traced graph, and on a GPU unless we `wait` for it, the check is queued with the other work instead. Its
+    failure then comes as a RuntimeError, from a later call.
+    """
+    if dispatch.transforming():
+        dispatch.untraced(_require_of_all)(condition, message, wait)
+    elif is_compiling() or not dispatch.has_memory([condition]) or not (wait or condition.is_cpu):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
+def _require_of_all(condition: Tensor, message: str, wait: bool) -> None:
+    """Under vmap there is a condition for each member of the batch."""
+    with torch._C._DisableFuncTorch():
+        condition = torch.func.debug_unwrap(condition).all()
+        if not (wait or condition.is_cpu):
+            torch._assert_async(condition, message)
+        elif not condition:
+            raise ValueError(message)
+
+
+def require_non_negative(weights: Tensor, name: str) -> None:
+    """For masks and blending weights. It never waits for a GPU."""
+    if weights.dtype.is_signed and weights.numel():
+        lowest, highest = torch.aminmax(weights.detach())
+        require((lowest >= 0) & (highest < torch.inf), f"{name} must be finite and not negative", wait=False)

@@ -1,0 +1,62 @@
+"""Filter tables in a GPU's memory: where they are allocated, and how long they live."""
+
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lapgan_fast.pyramid.filters import Table
+
+# Layouts share equal tables. A table is freed when the last layout that uses it leaves the bounded cache of runners.
+_uploaded: "weakref.WeakValueDictionary[tuple[bytes, torch.dtype, torch.device], Tensor]" = (
+    weakref.WeakValueDictionary()
+)
+# A CUDA graph holds bare addresses, and nothing tells us when it is gone. So what it has captured is never freed.
+_captured: set[Tensor] = set()
+
+
+def _copy_to_device(data: bytes, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """In a thread of its own, which is outside whatever the calling thread is in.
+
+    That may be inference mode, or the warm-up of torch.compile(mode="reduce-overhead"), which sends the calling
+    thread's allocations to a private pool and raises if one outlives the call.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: torch.frombuffer(bytearray(data), dtype=dtype).to(device)).result()
+
+
+class DeviceTables:
+    """The tables of one layout."""
+
+    def __init__(self, arithmetic: torch.dtype, device: torch.device) -> None:
+        self._arithmetic, self._device = arithmetic, device
+        self._tensors: set[Tensor] = set()
+        self._streams: set[int] = set()
+
+    def upload(self, table: Table) -> tuple[Tensor, Tensor]:
+        """The spans [outputs, 2] and the weights [outputs, width], flat."""
+        spans = np.stack([table.first, table.length], 1).astype(np.int32)
+        weights = table.weights.astype(np.float64 if self._arithmetic == torch.float64 else np.float32)
+        return self._tensor(spans, torch.int32), self._tensor(weights, self._arithmetic)
+
+    def _tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
+        key = (values.tobytes(), dtype, self._device)
+        tensor = _uploaded.get(key)
+        if tensor is None:
+            tensor = _uploaded[key] = _copy_to_device(*key)
+        self._tensors.add(tensor)
+        return tensor
+
+    def mark_used(self) -> None:
+        """Call before each launch, so that the memory is not reused while a queued or captured kernel reads it."""
+        if self._device.type != "cuda":
+            return
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        if torch.cuda.is_current_stream_capturing():
+            _captured.update(self._tensors)
+        elif stream not in self._streams:
+            self._streams.add(stream)
+            for tensor in self._tensors:
+                tensor.record_stream(torch.cuda.current_stream(self._device))
