@@ -117,6 +117,12 @@ void bind_parzen(py::module_& module) {
         kernels().pull(x, y, runs, Pointer{i}, Pointer{starts}, Pointer{j}, Pointer{weight}, Pointer{out}, threads);
       },
       unlocked);
+  module.def(
+      "checksums",
+      [](const Matrix& y, Address keys, Address out, int threads) {
+        kernels().checksums(y, Pointer{keys}, Pointer{out}, threads);
+      },
+      unlocked);
 }
 
 }  // namespace lf

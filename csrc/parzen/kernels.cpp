@@ -92,8 +92,26 @@ void pull(const Matrix& x, const Matrix& y, Index runs, const Index* i, const In
   });
 }
 
+void checksums(const Matrix& y, const std::uint32_t* keys, std::uint64_t* out, int threads) {
+  const Index bytes = y.columns * size_of(y.dtype), pitch = y.row_stride * size_of(y.dtype);
+  const Index words = bytes / 4, step = rows_per_task(words);
+  parallel_for(ceil_div(y.rows, step), threads, [&](Index task, int) {
+    for (Index j = task * step; j < min(y.rows, (task + 1) * step); ++j) {
+      const unsigned char* row = static_cast<const unsigned char*>(y.data) + j * pitch;
+      std::uint64_t sum = 0;
+      for (Index k = 0; k < words; ++k) {
+        std::uint32_t word;
+        __builtin_memcpy(&word, row + 4 * k, 4);
+        sum += std::uint64_t{keys[k]} * word;
+      }
+      for (Index b = 4 * words; b < bytes; ++b) sum += std::uint64_t{keys[words]} * row[b] << 8 * (b % 4);
+      out[j] = sum;
+    }
+  });
+}
+
 }  // namespace
 
-extern const ParzenKernels kParzen{scan, product, grouped_distances, pull};
+extern const ParzenKernels kParzen{scan, product, grouped_distances, pull, checksums};
 
 }  // namespace lf::LF_ISA

@@ -66,6 +66,8 @@ struct ParzenKernels {
   // out[r] = sum of weight[p] * (y[j[p]] - x[i[r]]) over starts[r] <= p < starts[r + 1], in float64.
   void (*pull)(const Matrix& x, const Matrix& y, Index runs, const Index* i, const Index* starts, const Index* j,
                const double* weight, double* out, int threads);
+  // out[j] = sum over k of keys[k] * (the k-th 32-bit word of y[j]), wrapping around. A last word is padded with zeros.
+  void (*checksums)(const Matrix& y, const std::uint32_t* keys, std::uint64_t* out, int threads);
 };
 
 #define LF_DECLARE_PARZEN(isa)        \

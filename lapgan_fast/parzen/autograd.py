@@ -4,10 +4,9 @@ First derivatives come from `moments`. Higher ones differentiate the plain formu
 """
 
 import functools
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,31 +15,8 @@ from torch.compiler import is_compiling
 from lapgan_fast import dispatch
 from lapgan_fast.parzen import moments
 from lapgan_fast.parzen.engine import Engine, Queries
+from lapgan_fast.parzen.preparation import engine_for
 from lapgan_fast.parzen.terms import Neighbours, Partial, Terms
-
-
-class Preparation:
-    """The engine of a prepared `Parzen`. A registered op takes no objects, so it finds this one by number."""
-
-    living: ClassVar["weakref.WeakValueDictionary[int, Preparation]"] = weakref.WeakValueDictionary()
-
-    def __init__(self) -> None:
-        self.number = id(self)
-        self.living[self.number] = self
-        self._last: tuple[Any, Engine] | None = None
-
-    def engine(self, samples: Tensor, forced: str) -> Engine:
-        """Prepared anew if the samples have changed in place, as they do under an optimiser."""
-        version = None if samples.is_inference() else samples._version
-        key, last = (samples.data_ptr(), samples.shape, samples.stride(), version, forced), self._last
-        if last is None or last[0] != key:
-            last = self._last = (key, Engine(samples, forced, prepared=True))
-        return last[1]
-
-
-def _engine(samples: Tensor, forced: str, preparation: int) -> Engine:
-    prepared = Preparation.living.get(preparation)
-    return prepared.engine(samples, forced) if prepared else Engine(samples, forced)
 
 
 @dataclass
@@ -53,8 +29,9 @@ class _Call:
     preparation: int
     state: tuple[Engine, Queries, Tensor] = field(init=False)
 
+    @dispatch.without_autocast
     def forward(self, x: Tensor, y: Tensor, *fields: Any) -> list[Tensor]:
-        engine = _engine(y, self.forced, self.preparation)
+        engine = engine_for(y, self.forced, self.preparation)
         terms = Terms(*(None if values is None else values.detach() for values in fields))  # type: ignore[arg-type]
         queries, (peak, total, _) = engine.sums(x, terms, self.tol)
         self.state = (engine, queries, peak.detach())
@@ -102,6 +79,7 @@ def _pair_gradients(peak: Tensor, wanted: Sequence[int], gathered: dict[int, Ten
 
 class _Gradient(torch.autograd.Function):
     @staticmethod
+    @dispatch.without_autocast
     def forward(call: _Call, needed: Sequence[bool], *tensors: Any) -> tuple[Tensor | None, ...]:
         return tuple(moments.gradients(*call.state, tensors[5], tensors[6], needed))
 
@@ -111,6 +89,7 @@ class _Gradient(torch.autograd.Function):
         ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
+    @dispatch.without_autocast
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs = {position: tensor for position, tensor in enumerate(ctx.saved_tensors) if tensor is not None}
         given = {position: seed for position, seed in enumerate(seeds) if seed is not None}
@@ -173,9 +152,10 @@ def _sum_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...
     return tuple(next(found) if need else None for need in ctx.needs_input_grad)
 
 
+@dispatch.without_autocast
 def _gradients_op(x: Tensor, y: Tensor, *others: Any) -> list[Tensor]:
     tol, _, forced, preparation, peak, of_total, of_pull, needed = others[4:]
-    engine = _engine(y, forced, preparation)
+    engine = engine_for(y, forced, preparation)
     found = moments.gradients(engine, engine.plan(x, Terms(*others[:4]), tol), peak, of_total, of_pull, needed)
     return [gradient for gradient in found if gradient is not None]
 
@@ -184,23 +164,33 @@ def _gradients_shapes(*arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, need in zip(arguments, arguments[-1]) if need]
 
 
+@dispatch.without_autocast
 def _nearest_op(x: Tensor, y: Tensor, k: int, skip: Tensor | None, forced: str, preparation: int) -> list[Tensor]:
-    return list(_engine(y, forced, preparation).nearest(x, k, skip))
+    return list(engine_for(y, forced, preparation).nearest(x, k, skip))
 
 
 def _nearest_shapes(x: Tensor, y: Tensor, k: int, *others: Any) -> list[Tensor]:
     return [x.new_empty(x.shape[0], k, dtype=dtype) for dtype in (torch.float64, torch.int64)]
 
 
-dispatch.register(f"parzen_sum({_TENSORS}, {_OPTIONS}) -> Tensor[]", _sum_op, _sum_shapes, _sum_context, _sum_backward)
+dispatch.register(
+    f"parzen_sum({_TENSORS}, {_OPTIONS}) -> Tensor[]",
+    _sum_op,
+    _sum_shapes,
+    _sum_context,
+    _sum_backward,
+    synchronises=True,
+)
 dispatch.register(
     f"parzen_gradients({_TENSORS}, {_OPTIONS}, Tensor peak, Tensor of_total, Tensor? of_pull, "
     "bool[] needed) -> Tensor[]",
     _gradients_op,
     _gradients_shapes,
+    synchronises=True,
 )
 dispatch.register(
     "nearest(Tensor x, Tensor y, int k, Tensor? skip, str backend, int preparation) -> Tensor[]",
     _nearest_op,
     _nearest_shapes,
+    synchronises=True,
 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapgan_fast import dispatch
+from lapgan_fast import checks, dispatch
 from lapgan_fast.backends import choice
 from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.engine import kernels_for
@@ -41,7 +41,7 @@ def parzen_conditional(
     sigma = inputs.sigma(sigma, queries, count, x.device)
     if log_weights is not None:
         log_weights = inputs.log_weights(log_weights, [(count,), (1, count), (queries, count)], x.device)
-        inputs.require((log_weights.amax(-1) > -torch.inf).all(), "log_weights gives every sample zero weight")
+        checks.require((log_weights.amax(-1) > -torch.inf).all(), "log_weights gives every sample zero weight")
     # Unequal weights or widths let terms of large exponent tie with the dominant one.
     wide = inputs.tolerance(tol, x, samples) < 1e-4 or log_weights is not None or sigma.shape[1] != 1
     distance = squared_distances(x, samples, wide)
@@ -56,10 +56,15 @@ def _log_sum_exp(terms: Tensor) -> Tensor:
 
 def log_density(distance: Tensor, sigma: Tensor, dimensions: float, log_weights: Tensor | None = None) -> Tensor:
     """[..., M], from squared distances [M, N] and bandwidths that broadcast to [..., M, N]."""
+    # A NaN query has NaN distances. They go in as zeros, or they would reach the gradients that all queries share.
+    nan_rows = distance[:, 0].isnan()
+    distance = distance.masked_fill(nan_rows[:, None], 0)
     terms = torch.addcmul(-dimensions * (sigma.log() + HALF_LOG_TWO_PI), distance, -0.5 / sigma.square())
     if log_weights is None:
-        return _log_sum_exp(terms) - terms.new_full((), distance.shape[1]).log()
-    return _log_sum_exp(terms + (log_weights - _log_sum_exp(log_weights)[..., None]))
+        values = _log_sum_exp(terms) - terms.new_full((), distance.shape[1]).log()
+    else:
+        values = _log_sum_exp(terms + (log_weights - _log_sum_exp(log_weights)[..., None]))
+    return values.masked_fill(nan_rows, torch.nan)
 
 
 def squared_distances(x: Tensor, samples: Tensor, wide: bool = False) -> Tensor:
@@ -102,8 +107,11 @@ class _Transformable(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, samples = ctx.saved_tensors
         real = torch.promote_types(torch.promote_types(x.dtype, samples.dtype), torch.float32)
-        of_samples = (2 * gradient).to(real)[..., None] * (samples - x.to(real)[:, None])
-        return -ordered_sum(of_samples, 1).to(x.dtype), of_samples.to(samples.dtype), None, None
+        nan_rows = ~x.isfinite().all(1, keepdim=True)
+        differences = samples - x.to(real).masked_fill(nan_rows, 0)[:, None]
+        grad_samples = (2 * gradient).to(real)[..., None] * differences
+        grad_x = -ordered_sum(grad_samples, 1).masked_fill(nan_rows, torch.nan)
+        return grad_x.to(x.dtype), grad_samples.to(samples.dtype), None, None
 
 
 dispatch.register(
@@ -112,4 +120,5 @@ dispatch.register(
     _shapes,
     _Transformable.setup_context,
     _Transformable.backward,
+    synchronises=True,
 )

@@ -75,6 +75,13 @@ def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Ten
     return out
 
 
+def checksums(y: Tensor, keys: Tensor) -> Tensor:
+    """[N] int64: for each row of y, the sum of its words times their int32 keys, wrapping around."""
+    out = y.new_empty(len(y), dtype=torch.int64)
+    _core.checksums(_matrix(y), keys.data_ptr(), out.data_ptr(), torch.get_num_threads())
+    return out
+
+
 def _widest_block(method: Method, dimensions: int) -> int:
     """Queries that share a pass over the samples. Their codes fill the second cache, or their values the third."""
     return 384 if method == Method.SCREEN else max(32, min(512, 2**21 // dimensions // 32 * 32))

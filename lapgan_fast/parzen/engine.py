@@ -1,5 +1,6 @@
 """One set of samples: what is prepared of them, the choice of a plan, and the walk over chunks. No gradients here."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -62,17 +63,22 @@ class Engine:
         self._basis: Tensor | None = None
         self._codes: Codes | None = None
         self._in_range, self._spread = True, 0.0
-        if prepared and len(samples):
-            self._prepare()
-
-    def _prepare(self) -> None:
-        width = self._code_width(math.inf)
-        if width:
+        if prepared and len(samples) and (width := self._code_width(math.inf)):
             self._fit(width)
             parts = [self._encode(self.samples[rows]) for rows in slices(len(self.samples), _KEPT_CODES)]
             self._codes = Codes(*map(torch.cat, zip(*parts))) if len(parts) > 1 else parts[0]
-        if self._codes is None or self._codes.norm.isnan().any():
-            require_finite(self.samples)
+            if self._codes.norm.isnan().any():
+                require_finite(self.samples)
+
+    @property
+    def has_codes(self) -> bool:
+        return self._codes is not None
+
+    def reading(self, samples: Tensor) -> "Engine":
+        """This engine, on equal samples that may lie elsewhere in memory."""
+        engine = copy.copy(self)
+        engine.samples = samples
+        return engine
 
     @functools.cached_property
     def _pilot(self) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from lapgan_fast import dispatch
+from lapgan_fast import checks, dispatch
 from lapgan_fast.backends import choice
 from lapgan_fast.parzen import autograd, inputs
+from lapgan_fast.parzen.engine import require_finite
 from lapgan_fast.parzen.inputs import Array, Sigma
+from lapgan_fast.parzen.preparation import Preparation
 from lapgan_fast.parzen.selection import best_sigma
 from lapgan_fast.parzen.shards import Shards
 from lapgan_fast.parzen.terms import Partial, Terms
@@ -25,24 +27,32 @@ HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 class Parzen:
     """A mixture of isotropic Gaussians around samples, prepared once for many calls.
 
-    `samples` is an array, a memory map, or an iterable of chunks. With a process `group`, it is this rank's shard,
-    every rank makes the same calls, and per-sample arguments cover the shard alone.
+    `samples` is an array, a memory map, or an iterable of chunks. An array is not copied, and each call answers for
+    its values at that time, which costs one read of it. With `copy`, or from chunks, the samples are our own and
+    need no such check. With a process `group`, `samples` is this rank's shard, every rank makes the same calls, and
+    per-sample arguments cover the shard alone.
 
     `sigma` is a scalar, [M, 1] (per query) or [1, N] (per sample). `log_weights` is [N] and need not be normalised.
     A log-density is within `tol + 1e-6 * d2 / (2 sigma^2)` of the truth, for the d2 of its largest term; `tol`
     defaults to 1e-4. For float64 inputs both constants are 1e-12.
     """
 
-    def __init__(self, samples: Samples, *, group: Any = None, prepare: bool = True) -> None:
-        self.samples = inputs.joined(samples)
+    def __init__(self, samples: Samples, *, group: Any = None, prepare: bool = True, copy: bool = False) -> None:
+        borrowed = inputs.is_one_array(samples)
+        self.samples = inputs.copied(samples) if copy and borrowed else inputs.joined(samples)  # type: ignore[arg-type]
         self._shards = Shards(self.samples, group)
         if self._shards.total == 0:
             raise ValueError("samples is empty")
-        if self.samples.ndim > 2 and not self.samples[:1].is_contiguous():
-            self.samples = self.samples.contiguous()  # once, rather than in every call
-        self._preparation = autograd.Preparation() if prepare and not is_compiling() else None
+        # Distances ignore the order of a row's values, so rows follow the samples' memory and need no copy. Ranks
+        # exchange rows, and keep to the one order that they are sure to share.
+        self._axes = list(range(self.samples.ndim))
+        if group is None and not is_compiling():
+            self._axes[1:] = sorted(self._axes[1:], key=self.samples.stride, reverse=True)
+        self._preparation = Preparation(copy or not borrowed) if prepare and not is_compiling() else None
         if self._preparation is not None and not dispatch.transforming():
-            self._preparation.engine(self._sample_rows(), choice.forced)
+            rows = self._sample_rows()
+            if not self._preparation.engine(rows, choice.forced).has_codes:  # Making codes has checked the samples.
+                require_finite(rows)
 
     def log_prob(self, x: Array, sigma: Sigma, *, tol: float | None = None, log_weights: Array | None = None) -> Tensor:
         """[M]"""
@@ -61,7 +71,8 @@ class Parzen:
         weights = self._log_weights(log_weights)[0]
         _, total, pull = self._sum(x, self._sigma(sigma, x.shape[0]), tol, weights, with_pull=True)
         assert pull is not None
-        mean = torch.addcdiv(inputs.rows(x), pull, total[0, :, None]).view(x.shape)
+        mean = torch.addcdiv(self._rows(x), pull, total[0, :, None]).view([x.shape[axis] for axis in self._axes])
+        mean = mean.movedim(list(range(x.ndim)), self._axes)
         return mean.to(x.dtype if x.is_floating_point() else torch.float32)
 
     def nearest(self, x: Array, k: int = 1) -> tuple[Tensor, Tensor]:
@@ -92,10 +103,15 @@ class Parzen:
             found = (
                 [self._nearest(rows, 1, skip) for _, rows, skip in self._turns()] if x is None else [self.nearest(x)]
             )
-            return best_sigma(score, torch.cat([distance[:, 0] for distance, _ in found]), self._sample_rows().shape[1])
+            return best_sigma(
+                score, torch.cat([distance[:, 0] for distance, _ in found]), math.prod(self.samples.shape[1:])
+            )
+
+    def _rows(self, values: Tensor) -> Tensor:
+        return inputs.rows(values.permute(self._axes))
 
     def _sample_rows(self) -> Tensor:
-        return inputs.rows(self.samples)
+        return self._rows(self.samples)
 
     def _queries(self, x: Array) -> Tensor:
         x = inputs.tensor(x, "x")
@@ -125,7 +141,7 @@ class Parzen:
         ours = inputs.log_weights(log_weights, [(count,), (1, count)], self.samples.device).flatten()
         everyone = self._shards.concatenated(ours)
         largest = everyone.detach().max()
-        inputs.require(largest > -torch.inf, "log_weights gives every sample zero weight")
+        checks.require(largest > -torch.inf, "log_weights gives every sample zero weight")
         return ours - largest, everyone - largest
 
     def _sum(
@@ -149,7 +165,7 @@ class Parzen:
             b, c = torch.ones_like(c) if b is None else b, c - offset
         terms = Terms(a.expand(-1, x.shape[0]), b, c, skip)
         tol = inputs.tolerance(tol, x, y)
-        rows = self._shards.replicated(inputs.rows(x))
+        rows = self._shards.replicated(self._rows(x))
         part = autograd.parzen_sum(rows, y, terms, tol, with_pull, choice.forced, self._number())
         return self._shards.merged(part if offset is None else Partial(part.peak + offset, part.total, part.pull))
 
@@ -167,7 +183,7 @@ class Parzen:
         return math.prod(self.samples.shape[1:]) * (sigma.log() + HALF_LOG_TWO_PI)
 
     def _nearest(self, x: Tensor, k: int, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-        found = autograd.nearest(inputs.rows(x), self._sample_rows(), k, skip, choice.forced, self._number())
+        found = autograd.nearest(self._rows(x), self._sample_rows(), k, skip, choice.forced, self._number())
         distance, index = self._shards.closest(found)
         return distance, index
 
@@ -197,7 +213,7 @@ def _log_weight_of_others(log_weights: Tensor) -> Tensor:
     largest = torch.arange(len(log_weights), device=log_weights.device) == log_weights.argmax()
     rest = log_weights.masked_fill(largest, -torch.inf)
     second = rest.detach().max()
-    inputs.require(second > -torch.inf, "leaving one out needs log_weights with two samples of nonzero weight")
+    checks.require(second > -torch.inf, "leaving one out needs log_weights with two samples of nonzero weight")
     without_largest = second + ordered_sum((rest - second).exp(), 0).log()
     return torch.where(largest, without_largest, (ordered_sum(log_weights.exp(), 0) - rest.exp()).log())
 

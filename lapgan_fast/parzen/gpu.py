@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from lapgan_fast.kernels import checksums as checksum_kernels
 from lapgan_fast.kernels import distances, launch, marks, parzen, products
 from lapgan_fast.parzen.bound import HEAD, Codes
 from lapgan_fast.parzen.plan import Job, Method, Rounding, ScreenFailed
@@ -109,6 +110,14 @@ def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Ten
     operands = (x, y, *(values.contiguous() for values in (i, starts, j, weight)), out)
     programs, sizes = len(i) * cdiv(x.shape[1], width), (x.shape[1], x.stride(0), y.stride(0))
     launch.launch(distances.pull, programs, x.device, *operands, *sizes, PAIRS=height, DEPTH=width)
+    return out
+
+
+def checksums(y: Tensor, keys: Tensor) -> Tensor:
+    words = y.view({1: torch.uint8, 2: torch.int16}.get(y.element_size(), torch.int32))
+    out, (height, width) = y.new_empty(len(y), dtype=torch.int64), _row_tile(words.shape[1])
+    arguments = (words, keys, out, *words.shape, words.stride(0))
+    launch.launch(checksum_kernels.checksums, cdiv(len(y), height), y.device, *arguments, ROWS=height, DEPTH=width)
     return out
 
 

@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from lapgan_fast import dispatch
+from lapgan_fast.checks import require
+
 Array = Tensor | np.ndarray
 Sigma = float | Array
 
 _TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8)
+_CHUNK_VALUES = 2**24
 
 
 def tensor(values: Array, name: str) -> Tensor:
@@ -39,10 +43,23 @@ def rows(values: Tensor) -> Tensor:
     return values.reshape(values.shape[0], math.prod(values.shape[1:]))
 
 
+def is_one_array(samples: Array | Iterable[Array]) -> bool:
+    return isinstance(samples, (Tensor, np.ndarray)) or not isinstance(samples, Iterable)
+
+
+def copied(samples: Array) -> Tensor:
+    """A memory map may exceed memory, so its copy goes to a temporary file."""
+    values = tensor(samples, "samples")
+    if isinstance(samples, np.memmap):
+        return joined(iter(values.split(max(1, _CHUNK_VALUES // math.prod(values.shape[1:])))))
+    return values.clone()
+
+
+@dispatch.without_autocast
 def joined(samples: Array | Iterable[Array]) -> Tensor:
     """Chunks become one array: in memory if they are a list of tensors, and else in a temporary file."""
-    if isinstance(samples, (Tensor, np.ndarray)) or not isinstance(samples, Iterable):
-        return tensor(samples, "samples")
+    if is_one_array(samples):
+        return tensor(samples, "samples")  # type: ignore[arg-type]
     if isinstance(samples, (list, tuple)) and samples and all(isinstance(chunk, Tensor) for chunk in samples):
         chunks = [tensor(chunk, "a chunk of samples") for chunk in samples]
         return torch.cat([_like(chunks[0], chunk) for chunk in chunks])
@@ -79,14 +96,7 @@ def check_match(x: Tensor, samples: Tensor, shape: Any) -> None:
         raise ValueError(f"x is on {x.device} but samples is on {samples.device}")
 
 
-def require(condition: Tensor, message: str) -> None:
-    """A check of values, which under torch.compile must stay in the graph."""
-    if is_compiling():
-        torch._assert_async(condition, message)
-    elif not condition:
-        raise ValueError(message)
-
-
+@dispatch.without_autocast
 def float64(values: Any, device: torch.device) -> Tensor:
     if isinstance(values, (list, tuple)) and any([isinstance(value, Tensor) for value in values]):
         return torch.stack([float64(value, device) for value in values])  # as_tensor would drop their gradients

@@ -42,6 +42,10 @@ class Shards:
             self.counts = [int(count) for count in _gathered(torch.tensor(self.counts, device=samples.device), group)]
         self.start, self.total = sum(self.counts[: self.rank]), sum(self.counts)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Shards":
+        """Nothing here changes, and a process group cannot be copied."""
+        return self
+
     def replicated(self, value: Tensor) -> Tensor:
         return value if self.group is None else _Replicated.apply(value, self.group)
 
