@@ -17,5 +17,7 @@ print(f"Parzen log-likelihood {score['mean']:.1f} +/- {score['standard_error']:.
 print(f"sigma {score['sigma'][0]:.3f}, chosen on the validation images")
 
 count = min(len(samples), len(test), 2000)
-for level, distance in lf.sliced_wasserstein(samples[:count], test[:count]).items():
+source = torch.Generator().manual_seed(0)  # Files are often sorted by class, so the first images would not do.
+subsets = [images[torch.randperm(len(images), generator=source)[:count]] for images in (samples, test)]
+for level, distance in lf.sliced_wasserstein(*subsets).items():
     print(f"sliced Wasserstein distance at {level}: {distance:.0f}")

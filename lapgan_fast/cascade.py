@@ -12,6 +12,7 @@ from lapgan_fast.config import Config
 from lapgan_fast.data.images import centre_crop
 from lapgan_fast.nets.inference import for_sampling, uses_bfloat16
 from lapgan_fast.nets.spec import Spec, channels_last
+from lapgan_fast.pixels import unit_images
 from lapgan_fast.pyramid.ops import gaussian_pyramid, pyr_up
 
 Labels = int | str | Sequence[int | str] | Tensor | np.ndarray | None
@@ -123,6 +124,7 @@ class Cascade(nn.Module):
         self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None
     ) -> Iterator[list[Tensor]]:
         """As `stream`, with the images of every level, fine to coarse, down to the given ones."""
+        coarse = None if coarse is None else unit_images(coarse, "coarse")
         given, seed, depth = self._checked_labels(n, labels), _checked_seed(seed), self._depth(coarse)
         generate = self._generator()
         for start, size in self._blocks(n):
@@ -202,9 +204,6 @@ class Cascade(nn.Module):
             raise ValueError(
                 f"coarse images must be [n, C, h, w] with (C, h, w) one of {shapes}, not {list(coarse.shape)}"
             )
-        # Unclamped images from a generator stray a little; those on another scale stray far.
-        if not coarse.is_floating_point() or not ((coarse >= -0.25) & (coarse <= 1.25)).all():
-            raise ValueError("coarse images must be floats in [0, 1]")
         return shapes.index(tuple(coarse.shape[1:])) + 1
 
     def _checked_labels(self, n: int, labels: Any) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lapgan_fast import files, runs, terminal
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.data.images import Images
+from lapgan_fast.data.images import Images, spread_indices
 from lapgan_fast.data.loader import load_images
 from lapgan_fast.data.sources import Wanted
 from lapgan_fast.evaluation.likelihood import Likelihood
@@ -73,7 +73,7 @@ def parzen(
             raise ValueError("one query is too few to choose sigma on; give --sigma or --validation")
         else:
             held = min(max(len(queries) // 10, 1), MOST_TUNED_ON // 2)
-            held_rows = np.arange(held) * len(queries) // held
+            held_rows = spread_indices(len(queries), held)
             tuning, chosen_on = queries.subset(held_rows), f"{held} of the queries, left out of the mean"
         sigma = estimator.select_sigma(_rows(tuning, slice(None), device, as_bytes), tol=1e-4) / white
     parts = terminal.track(list(queries.parts(2**23)), "Scoring")

@@ -20,6 +20,17 @@ def centre_crop(images: Tensor, size: Sequence[int]) -> Tensor:
     return images[..., top : top + size[0], left : left + size[1]]
 
 
+def spread_indices(total: int, count: int) -> np.ndarray:
+    """At most `count` rising indices below `total`: one at random from each of as many equal stretches.
+
+    The first ones would miss classes of a set that is sorted by class, and every k-th one those of a set that cycles
+    through its classes. NumPy keeps this generator's stream fixed, so the choice is always the same.
+    """
+    count = min(count, total)
+    edges = np.arange(count + 1) * total // max(count, 1)
+    return np.random.RandomState(0).randint(edges[:-1], edges[1:], dtype=np.int64)
+
+
 @dataclass(frozen=True)
 class Images:
     pixels: np.ndarray  # [N, H, W, C], often a memory map
@@ -42,9 +53,8 @@ class Images:
         return replace(self, chosen=index if self.chosen is None else self.chosen[index])
 
     def spread(self, count: int) -> "Images":
-        """At most `count` images, from all over the set, since folders come sorted by class."""
-        count = min(count, len(self))
-        return self.subset(np.arange(count) * len(self) // count)
+        """At most `count` images that stand for the whole set, however it is ordered."""
+        return self.subset(spread_indices(len(self), count))
 
     def tensor(self, index: np.ndarray | slice = slice(None), device: torch.device | str = "cpu") -> Tensor:
         """float32 [n, C, H, W] in channels-last memory, with black at 0 and white at 1."""
@@ -85,7 +95,9 @@ class Images:
 
     def fingerprint(self) -> str:
         """Tells data sets apart by their count and a thousand of their images."""
-        digest, some = hashlib.sha256(str((len(self), self.shape)).encode()), self.spread(1000)
+        count = min(len(self), 1000)
+        some = self.subset(np.arange(count) * len(self) // count)
+        digest = hashlib.sha256(str((len(self), self.shape)).encode())
         for part in some.parts():
             digest.update(some.tensor(part).mul(255).round().byte().contiguous().numpy().data)
         return digest.hexdigest()[:16]

@@ -12,11 +12,11 @@ from lapgan_fast import export, runs, terminal
 from lapgan_fast.cascade import Cascade
 from lapgan_fast.config import Config
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.data.images import Data, Images, centre_crop
+from lapgan_fast.data.images import Data, Images, centre_crop, spread_indices
 from lapgan_fast.data.loader import load_data
 from lapgan_fast.data.sources import Wanted
 from lapgan_fast.evaluation import features
-from lapgan_fast.evaluation.likelihood import flat_likelihood, multiscale_likelihood
+from lapgan_fast.evaluation.likelihood import flat_on_any_scale, multiscale_on_any_scale
 from lapgan_fast.evaluation.memorisation import Memorisation, memorisation
 from lapgan_fast.evaluation.subjects import NoDetail, RealImages, Subject, Trained
 from lapgan_fast.evaluation.wasserstein import sliced_wasserstein
@@ -112,12 +112,11 @@ class _Bench:
         validation, test = (
             scale.apply(self.real(getattr(self.data, split), counts[split])) for split in ("validation", "test")
         )
-        row["flat"] = flat_likelihood(samples, validation, test).summary() | {"samples": len(samples)}
+        row["flat"] = flat_on_any_scale(samples, validation, test).summary() | {"samples": len(samples)}
 
         def pixels(count: int) -> Tensor:
             mean, deviation = centre_crop(scale.levels[0], self.crop)
-            count = min(count, len(samples))
-            return (samples[torch.arange(count) * len(samples) // count] * deviation + mean).clamp(0, 1)
+            return (samples[spread_indices(len(samples), count)] * deviation + mean).clamp(0, 1)
 
         some = pixels(min(counts["compared"], len(self.data.test)))
         row["swd"] = sliced_wasserstein(some, self.real(self.data.test, len(some))) | {"images": len(some)}
@@ -138,7 +137,7 @@ class _Bench:
         validation = scale.apply(self.real(self.data.validation, max(counts["validation"] // 5, 1), config.crop))
         test = scale.apply(self.real(self.data.test, counts["multiscale_test"], config.crop))
         draws = 1 if isinstance(subject, NoDetail) else counts["draws"]
-        result = multiscale_likelihood(
+        result = multiscale_on_any_scale(
             coarse, refine, validation, test, config.sizes, filter=config.filter, draws=draws
         )
         return result.summary() | {"samples": len(coarse), "draws": draws, "pyramid": _pyramid_name(config)}
@@ -165,7 +164,7 @@ class _Bench:
             note("feature_memorisation", f"the features of {network.weights}", found)
 
     def fid(self, network: features.FeatureNetwork, samples: Tensor) -> dict[str, Any]:
-        real = centre_crop(self.data.test.tensor(slice(self.counts["fid"])), self.crop)
+        real = self.real(self.data.test, self.counts["fid"])
         if self.fid28:
             samples, real = features.as_fid28(samples), features.as_fid28(real)
         sets = network(samples), network(real, cached=True)

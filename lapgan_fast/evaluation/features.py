@@ -9,19 +9,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from lapgan_fast import files, runs, terminal
+from lapgan_fast import dispatch, files, runs, terminal
 from lapgan_fast.data.images import centre_crop
+from lapgan_fast.parzen import inputs
+from lapgan_fast.parzen.inputs import Array
+from lapgan_fast.pixels import check_scale
 
 INCEPTION = "timm/inception_v3.tv_in1k"
+_PREPROCESSING_VERSION = 2  # Raise it when `_batch` changes, so that cached features are made again.
+_BATCH_PIXELS = {"cpu": 8 * 299**2, "cuda": 128 * 299**2}
+# An image with less contrast is flat, and stretching it would only magnify rounding.
+_LEAST_CONTRAST = 0.5 / 255
 
 
 class FeatureNetwork:
-    """Pooled features of a timm model, named on the Hugging Face hub or given as a folder. Needs the `fid` extra."""
+    """Pooled features of a timm model, named on the Hugging Face hub or given as a folder. Needs the `fid` extra.
 
-    def __init__(self, weights: str = INCEPTION, side: int = 299, device: torch.device | str | None = None) -> None:
+    Images are resized to `side`, by default the model's own, and standardised with the model's own statistics.
+    """
+
+    def __init__(
+        self, weights: str = INCEPTION, side: int | None = None, device: torch.device | str | None = None
+    ) -> None:
         import timm
 
-        self.weights, self.side, self.device = weights, side, runs.default_device(device)
+        self.weights, self.device = weights, runs.default_device(device)
         name = f"local-dir:{weights}" if Path(weights).is_dir() else f"hf-hub:{weights}"
         try:
             model = timm.create_model(name, pretrained=True, num_classes=0)
@@ -29,36 +41,59 @@ class FeatureNetwork:
             raise OSError(f"cannot load the weights {weights}: {str(error).splitlines()[0]}") from error
         self.model: Any = model.eval().requires_grad_(False).to(self.device)
         self.model.to(memory_format=torch.channels_last)
+        trained_on: Any = self.model.pretrained_cfg
+        self.side: int = trained_on["input_size"][-1] if side is None or trained_on.get("fixed_input_size") else side
+        self._mean, self._deviation = (
+            torch.tensor(trained_on[key], dtype=torch.float32, device=self.device)[:, None, None]
+            for key in ("mean", "std")
+        )
 
-    def __call__(self, images: Tensor, cached: bool = False) -> Tensor:
-        """[N, F], for images [N, C, H, W] in [0, 1]. Cached features are found by the images' and weights' bytes."""
+    def __call__(self, images: Array, cached: bool = False) -> Tensor:
+        """[N, F], for grey or RGB images [N, C, H, W], as uint8 or in [0, 1]. With `cached`, they are kept on disk."""
+        images = inputs.tensor(images, "images").detach()
+        if images.ndim != 4 or images.shape[1] not in (1, len(self._mean)) or not len(images):
+            raise ValueError(f"images must be [N, C, H, W] with 1 or {len(self._mean)} channels: {list(images.shape)}")
+        check_scale(images, "images")
         if not cached:
-            batches = images.split((128 if self.device.type == "cuda" else 8) * 299**2 // self.side**2)
-            return torch.cat([self._batch(batch) for batch in terminal.track(batches, "Features")])
-        digest = hashlib.sha256(repr((self.side, images.shape)).encode())
-        for tensor in (*images.split(1024), *self.model.state_dict().values()):
-            digest.update(tensor.contiguous().cpu().numpy())
-        path = files.cache_folder("features") / f"{digest.hexdigest()[:24]}.npy"
+            return self._features(images)
+        path = files.cache_folder("features") / f"{self._cache_key(images)}.npy"
         if not path.exists():
             with files.replacing(path) as partial:
-                np.save(partial, self(images).numpy())
+                np.save(partial, self._features(images).numpy())
         return torch.from_numpy(np.load(path))
 
+    def _cache_key(self, images: Tensor) -> str:
+        """Of all that the features depend on."""
+        about = (_PREPROCESSING_VERSION, self.side, str(self.model), self.device.type, images.shape, images.dtype)
+        digest = hashlib.sha256(repr(about).encode())
+        for tensor in (*images.split(1024), self._mean, self._deviation, *self.model.state_dict().values()):
+            digest.update(tensor.contiguous().flatten().view(torch.uint8).cpu().numpy().data)
+        return digest.hexdigest()[:24]
+
+    def _features(self, images: Tensor) -> Tensor:
+        batch_size = max(1, _BATCH_PIXELS.get(self.device.type, _BATCH_PIXELS["cpu"]) // self.side**2)
+        return torch.cat([self._batch(batch) for batch in terminal.track(images.split(batch_size), "Features")])
+
+    @torch.no_grad()
+    @dispatch.without_autocast
     def _batch(self, images: Tensor) -> Tensor:
-        images = interpolate(images.to(self.device).float(), (self.side, self.side), mode="bilinear").expand(
-            -1, 3, -1, -1
-        )
-        with torch.no_grad():
-            return self.model((2 * images - 1).contiguous(memory_format=torch.channels_last)).cpu()
+        white = 255 if images.dtype == torch.uint8 else 1
+        images = images.to(self.device, torch.float32) / white
+        # Without antialiasing, a large image would keep aliased detail that the same image, stored smaller, lacks.
+        shrinks = max(images.shape[2:]) > self.side
+        images = interpolate(images, (self.side, self.side), mode="bilinear", antialias=shrinks)
+        standardised = (images - self._mean) / self._deviation
+        return self.model(standardised.contiguous(memory_format=torch.channels_last)).cpu()
 
 
-def as_fid28(images: Tensor) -> Tensor:
+def as_fid28(images: Array) -> Tensor:
     """The central 28x28, each stretched to the full range, which is how the LAPGAN authors released their samples."""
     if min(images.shape[2:]) < 28:
         raise ValueError(f"FID-28 needs images of at least 28x28, not {images.shape[2]}x{images.shape[3]}")
-    images = centre_crop(images, (28, 28)).contiguous()
+    images = centre_crop(inputs.tensor(images, "images"), (28, 28)).contiguous()
+    images = images if images.is_floating_point() else images / 255
     low, high = images.amin((1, 2, 3), keepdim=True), images.amax((1, 2, 3), keepdim=True)
-    return (images - low) / (high - low).clamp(min=1e-8)
+    return (images - low) / (high - low).clamp(min=_LEAST_CONTRAST)
 
 
 def _checked(*sets: Tensor) -> list[Tensor]:
@@ -66,7 +101,9 @@ def _checked(*sets: Tensor) -> list[Tensor]:
         raise ValueError(
             f"features must be [N, F] with one F and at least two rows, not {[list(s.shape) for s in sets]}"
         )
-    return [features.double() for features in sets]
+    if not all(features.isfinite().all() for features in sets):
+        raise ValueError("features must be finite")
+    return [features.detach().double() for features in sets]
 
 
 def frechet_distance(samples: Tensor, real: Tensor) -> float:

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from lapgan_fast.cascade import Cascade, Level
 from lapgan_fast.data.images import Images
+from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.conditional import log_density, squared_distances
 from lapgan_fast.parzen.estimator import Parzen, Samples
+from lapgan_fast.parzen.inputs import Array
 from lapgan_fast.parzen.selection import best_sigma
+from lapgan_fast.pixels import on_one_scale, unit_images
 from lapgan_fast.pyramid import filters
 from lapgan_fast.pyramid.ops import Size, gaussian_pyramid
 
@@ -42,8 +45,16 @@ class Likelihood:
         }
 
 
-def flat_likelihood(samples: Samples, validation: Tensor, test: Tensor) -> Likelihood:
-    """The log-density of test images under Gaussians around the samples. Pixels may be on any one scale."""
+def flat_likelihood(samples: Samples, validation: Array, test: Array) -> Likelihood:
+    """The log-density of test images under Gaussians around the samples, for pixels in [0, 1], also if given uint8."""
+    sets = {"validation": inputs.tensor(validation, "validation"), "test": inputs.tensor(test, "test")}
+    (samples, validation, test), white = on_one_scale({"samples": inputs.joined(samples), **sets})
+    found = flat_on_any_scale(samples, validation, test)
+    return Likelihood(found.values + math.prod(test.shape[1:]) * math.log(white), (found.sigmas[0] / white,))
+
+
+def flat_on_any_scale(samples: Samples, validation: Tensor, test: Tensor) -> Likelihood:
+    """`flat_likelihood` in the units that the values have."""
     parzen = Parzen(samples)
     sigma = parzen.select_sigma(validation)
     return Likelihood(parzen.log_prob(test, sigma), (sigma,))
@@ -60,10 +71,8 @@ class _Detail:
             _, singular, row_space = np.linalg.svd(matrix, full_matrices=False)
             if singular[-1] < 1e-10:
                 raise ValueError("this filter's reduction is singular, so coarse images have no density")
-            # A GPU may round float32 products to TF32.
-            self.projectors.append(
-                torch.tensor(row_space.T @ row_space).to(fine.device, torch.float64 if fine.is_cuda else fine.dtype)
-            )
+            # In float64, because autocast and TF32 would round float32 products.
+            self.projectors.append(torch.tensor(row_space.T @ row_space, device=fine.device))
             self.log_jacobian += math.prod(fine.shape[1:-2]) * coarse.shape[other] * np.log(singular).sum()
         self.dimensions = fine[0].numel() - coarse[0].numel()
 
@@ -95,24 +104,48 @@ class _Detail:
         return log_density(distances, distances.new_tensor(sigma), self.dimensions) + self.log_jacobian
 
 
-@torch.no_grad()
 def multiscale_likelihood(
     coarse_samples: Samples,
     refine: Refiner,
-    validation: Tensor,
-    test: Tensor,
+    validation: Array,
+    test: Array,
     sizes: Sequence[Size],
     *,
     filter: str | filters.Filter = "binomial",
     draws: int = 16,
     sigmas: Sequence[float] | None = None,
 ) -> Likelihood:
-    """A normalised density over images that scores each level given the true coarser one.
+    """A normalised density over images in [0, 1] that scores each level given the true coarser one.
 
     `sizes` names the coarser levels, and `coarse_samples` are a model's samples of the last. Each finer level is a
-    Parzen window, in the dimensions that its reduction loses, around `draws` images from `refine`. `sigmas`, fine
-    to coarse, replaces their choice on the validation images.
+    Parzen window, in the dimensions that its reduction loses, around `draws` images from `refine`, which is given
+    floats. `sigmas`, fine to coarse, replaces their choice on the validation images.
     """
+    return multiscale_on_any_scale(
+        unit_images(inputs.joined(coarse_samples), "coarse_samples"),
+        lambda level, coarse: unit_images(refine(level, coarse), "the result of refine"),
+        unit_images(validation, "validation"),
+        unit_images(test, "test"),
+        sizes,
+        filter=filter,
+        draws=draws,
+        sigmas=sigmas,
+    )
+
+
+@torch.no_grad()
+def multiscale_on_any_scale(
+    coarse_samples: Samples,
+    refine: Refiner,
+    validation: Tensor,
+    test: Tensor,
+    sizes: Sequence[Size],
+    *,
+    filter: str | filters.Filter,
+    draws: int,
+    sigmas: Sequence[float] | None = None,
+) -> Likelihood:
+    """`multiscale_likelihood` in the units that the values have."""
     if draws < 1 or (sigmas is not None and len(sigmas) != len(sizes) + 1):
         raise ValueError(f"draws must be positive, and sigmas must have {len(sizes) + 1} values")
     tuning, scored = (gaussian_pyramid(images, sizes=sizes, filter=filter) for images in (validation, test))
@@ -156,7 +189,7 @@ def level_score(level: Level, validation: Images) -> float:
     real = cascade.pyramid(validation.spread(256 if level.spec.coarsest else 32).tensor(device=cascade.device))
     if level.spec.coarsest:
         samples = torch.cat([draw(256) for _ in range(8)])
-        return flat_likelihood(samples, real[index], real[index]).values.mean().item()
+        return flat_on_any_scale(samples, real[index], real[index]).values.mean().item()
     detail = _Detail(level.config.filter, *real[index : index + 2])
     distances = detail.distances(real[index], real[index + 1], draw, draws=8)
     return detail.log_density(distances, detail.sigma(distances)).mean().item()

@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lapgan_fast import dispatch
+from lapgan_fast.data.images import spread_indices
+from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.estimator import nearest
+from lapgan_fast.parzen.inputs import Array
 from lapgan_fast.parzen.terms import Neighbours, closest
+from lapgan_fast.pixels import on_one_scale
 
 # A copy is at most this share of the distance to the nearest held-out image away from a training image.
 COPY_RATIO = 0.5
@@ -33,28 +38,45 @@ class Memorisation:
         return shares | {"flagged": self.flagged, "samples": len(self.distance)}
 
 
-def _nearest_in_chunks(x: Tensor, chunks: Iterable[Tensor], k: int) -> Neighbours:
-    found: list[Neighbours] = []
-    start = 0
-    for chunk in chunks:
-        distance, index = nearest(x, chunk, min(k, len(chunk)))
-        found, start = [closest([*found, Neighbours(distance, index + start)], k)], start + len(chunk)
-    return Neighbours(found[0].distance.sqrt(), found[0].index)
-
-
-def memorisation(samples: Tensor, train: Tensor | Iterable[Tensor], held_out: Tensor, k: int = 3) -> Memorisation:
-    """Compare samples with the training images, in pixels or in any features. `train` may come in chunks.
+@dispatch.without_autocast
+def memorisation(samples: Array, train: Array | Iterable[Array], held_out: Array, k: int = 3) -> Memorisation:
+    """Compare samples with the training images, in pixels or in any features [N, F]. `train` may come in chunks.
 
     Blurred images are close to everything, so `closer` alone proves nothing. A copy is close to one training image
     and not to the held-out ones. Half of `held_out` stands in for an honest model, and half is the yardstick.
     """
     if len(held_out) < 2:
         raise ValueError("the memorisation check needs at least two held-out images")
-    honest, yardstick = held_out[0::2], held_out[1::2]
+    given = {"samples": inputs.tensor(samples, "samples"), "held_out": inputs.tensor(held_out, "held_out")}
+    (samples, held_out), white = on_one_scale(given)
+    honest, yardstick = _halves(held_out)
     queries, count = torch.cat([samples, honest]), len(samples)
-    distance, index = _nearest_in_chunks(queries, [train] if isinstance(train, Tensor) else train, k)
-    copies = (distance[:, 0] < COPY_RATIO * nearest(queries, yardstick)[0][:, 0].sqrt()).double()
+    chunks: Iterable[Any] = [train] if inputs.is_one_array(train) else train
+    distance, index = _nearest_in_chunks(queries, chunks, k)
+    to_yardstick = nearest(queries, yardstick)[0][:, 0].sqrt() / white
+    copies = (distance[:, 0] < COPY_RATIO * to_yardstick).double()
     closer = (distance[:count, 0] < distance[count:, 0].median()).double().mean().item()
     return Memorisation(
         closer, copies[:count].mean().item(), copies[count:].mean().item(), distance[:count], index[:count]
     )
+
+
+def _halves(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Each gets one of every two neighbours, at random, so that both have all classes however the set is ordered."""
+    chosen = torch.zeros(len(images), dtype=torch.bool, device=images.device)
+    chosen[spread_indices(len(images), (len(images) + 1) // 2)] = True
+    return images[chosen], images[~chosen]
+
+
+def _nearest_in_chunks(queries: Tensor, chunks: Iterable[Array], k: int) -> Neighbours:
+    """With distances, not their squares, for pixels in [0, 1]."""
+    found: list[Neighbours] = []
+    start = 0
+    for chunk in chunks:
+        (x, rows), white = on_one_scale({"samples": queries, "train": inputs.tensor(chunk, "train")})
+        squares, index = nearest(x, rows, min(k, len(rows)))
+        found = [closest([*found, Neighbours(squares.sqrt() / white, index + start)], k)]
+        start += len(rows)
+    if not found:
+        raise ValueError("train has no images")
+    return found[0]

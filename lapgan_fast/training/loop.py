@@ -1,5 +1,6 @@
 """Training one level until its budget is spent, with checkpoints that a resumed run continues bit for bit."""
 
+import copy
 import math
 import signal
 import threading
@@ -72,6 +73,10 @@ class LevelLoop:
                 runs.load_weights(module, groups.get(name, {}), run.checkpoint(self.index))
             duel.restore_optimizers(groups)
             self.best = groups.get("best", {})
+        if self.best:  # An earlier version may have scored these weights on other validation images.
+            best_level = copy.deepcopy(duel.level).eval()
+            runs.load_weights(best_level, self.best, run.checkpoint(self.index))
+            self.progress.best_score = level_score(best_level, validation)
         self.saved_step = self.progress.step
 
     def steps(self, budget: Budget, signals: list[int], bars: Bars) -> Iterator[None]:

@@ -27,7 +27,7 @@ def test_the_multiscale_estimator_is_a_closed_form_gaussian(filter, sizes):
         chain = reduction @ chain
     precision = torch.tensor(precision + chain.T @ chain / sigmas[-1] ** 2)
     gaussian = torch.distributions.MultivariateNormal(torch.zeros(140).double(), precision_matrix=precision)
-    images = torch.randn(6, 2, 10, 14, dtype=torch.float64)
+    images = torch.rand(6, 2, 10, 14, dtype=torch.float64)
 
     def refine(index, coarse):
         return coarse.new_zeros(len(coarse), 2, *shapes[index])
@@ -38,9 +38,9 @@ def test_the_multiscale_estimator_is_a_closed_form_gaussian(filter, sizes):
 
 
 def test_sigmas_come_from_the_validation_images():
-    validation, test = 2 * torch.randn(400, 1, 8, 8), torch.randn(50, 1, 8, 8)
+    validation, test = 0.5 + 0.1 * torch.randn(400, 1, 8, 8), 0.5 + 0.05 * torch.randn(50, 1, 8, 8)
     result = lf.multiscale_likelihood(
-        torch.zeros(1, 1, 4, 4),
+        torch.full((1, 1, 4, 4), 0.5),
         lambda _, low: lf.pyr_up(low, filter="box"),
         validation,
         test,
@@ -48,14 +48,85 @@ def test_sigmas_come_from_the_validation_images():
         filter="box",
         draws=1,
     )
-    assert result.sigmas == pytest.approx((2, 1), rel=0.03)
-    expected = torch.distributions.Normal(0, 2).log_prob(test).sum((1, 2, 3)).double()
+    assert result.sigmas == pytest.approx((0.1, 0.05), rel=0.03)
+    expected = torch.distributions.Normal(0.5, 0.1).log_prob(test).sum((1, 2, 3)).double()
     torch.testing.assert_close(result.values, expected, rtol=0.02, atol=0)
-    summary = lf.flat_likelihood(torch.zeros(1, 1, 8, 8), validation, test).summary()
-    assert summary["sigma"] == pytest.approx([2], rel=0.02) and summary["mean"] == pytest.approx(
-        expected.mean().item(), rel=0.02
-    )
+    summary = lf.flat_likelihood(torch.full((1, 1, 8, 8), 0.5), validation, test).summary()
+    assert summary["sigma"] == pytest.approx([0.1], rel=0.02)
+    assert summary["mean"] == pytest.approx(expected.mean().item(), rel=0.02)
     assert summary["standard_error"] == pytest.approx(summary["deviation"] / math.sqrt(50))
+
+
+def _memorisation(*sets):
+    found = lf.memorisation(*sets)
+    return [found.copies, found.closer, *found.distance.flatten().tolist()]
+
+
+def _multiscale(samples, *sets):
+    coarse = samples[..., ::2, ::2]
+    return lf.multiscale_likelihood(coarse, lambda _, low: lf.pyr_up(low), *sets, [8], draws=1).values.tolist()
+
+
+SCORES = {
+    "memorisation": _memorisation,
+    "flat": lambda *sets: lf.flat_likelihood(*sets).values.tolist(),
+    "multiscale": _multiscale,
+    "sliced_wasserstein": lambda samples, real, _: list(lf.sliced_wasserstein(samples, real).values()),
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_a_score_is_the_same_on_any_scale_or_refuses(name):
+    score, sets = SCORES[name], torch.randint(256, (3, 20, 3, 16, 16), dtype=torch.uint8)
+    sets[0, :5] = sets[1, :5] // 2 * 2
+    floats = list(sets / 255)
+    expected = pytest.approx(score(*floats), rel=1e-4)
+    assert score(*sets) == expected and score(*sets.numpy()) == expected
+    with torch.autocast("cpu", torch.bfloat16):
+        assert score(*floats) == expected
+    for position in range(3):
+        before, after = floats[:position], floats[position + 1 :]
+        assert score(*before, sets[position], *after) == expected
+        for other in (2 * floats[position] - 1, 255 * floats[position]):
+            if name == "sliced_wasserstein":
+                assert score(*before, other, *after) == expected
+            else:
+                with pytest.raises(ValueError, match=r"uint8 or floats in \[0, 1\]"):
+                    score(*before, other, *after)
+
+
+def test_flat_rows_may_have_any_scale_but_only_one():
+    train, held_out = torch.rand(2, 50, 300)
+    assert lf.memorisation(9 * train, 9 * train, 9 * held_out).copies == 1
+    with pytest.raises(ValueError, match="samples has values from -1"):
+        lf.memorisation(2 * train - 1, train, held_out)
+
+
+def test_a_few_stray_values_pass_and_a_nan_does_not():
+    images = torch.rand(30, 3, 8, 8)
+    strayed = images.clone()
+    strayed[0, 0, 0] = 1.6
+    assert lf.memorisation(strayed, images, images.flip(1)).flagged
+    strayed[0, 0, 0] = torch.nan
+    for score in SCORES.values():
+        with pytest.raises(ValueError, match="not finite"):
+            score(strayed, images, images)
+
+
+def test_held_out_images_that_alternate_between_two_classes_stand_for_both():
+    brightness = 0.7 * (torch.arange(400) % 2)[:, None, None, None]
+    fresh, train, held_out = 0.3 * torch.rand(3, 400, 3, 8, 8) + brightness
+    found = lf.memorisation(fresh, train, held_out)
+    assert found.copies == found.held_out_copies == 0
+
+
+@pytest.mark.parametrize("grey", [0, 0.3, 0.7, 178.5])
+def test_flat_images_have_no_detail_to_compare(grey):
+    flat = torch.full((8, 3, 33, 70), float(grey))
+    assert lf.sliced_wasserstein(flat, flat) == {"33x70": 0, "17x35": 0}
+    faint = 0.7 + torch.randint(2, flat.shape) / 255
+    assert lf.sliced_wasserstein(flat, faint)["33x70"] > 500
+    assert lf.as_fid28(lf.pyr_up(flat / max(grey, 1), (40, 100), filter="linear")).max() < 1e-3
 
 
 def test_a_copier_is_flagged_and_a_blur_is_not():
