@@ -31,12 +31,14 @@ class Progress:
 
 
 def default_device(device: torch.device | str | None = None) -> torch.device:
+    """The GPU if there is one. "cuda" gets no index here, since under torchrun it means each rank's own."""
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=device).device
+        torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"device {device} is not available: {str(error).splitlines()[0]}") from error
+    return torch.device(device)
 
 
 def _check_format(version: Any, path: Path) -> None:

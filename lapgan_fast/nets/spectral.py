@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from lapgan_fast import dispatch
+
 # Below this batch, or above this side, transforming the weights costs more than it saves.
 _LEAST_BATCH, _LONGEST_SIDE = 32, 64
 
@@ -48,7 +50,9 @@ class WideConv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         count, inputs, height, width = x.shape
         in_float32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if not in_float32 or count < _LEAST_BATCH or max(height, width) > _LONGEST_SIDE:
+        # Under torch.export, the cache of transforms would keep fake tensors, and hand them to later real calls.
+        traced = torch.compiler.is_compiling() or not dispatch.has_memory([x])
+        if traced or not in_float32 or count < _LEAST_BATCH or max(height, width) > _LONGEST_SIDE:
             return super().forward(x)
         rows, columns, kernel, inverse_rows = _transforms(height, width, self.kernel_size[0])
         outputs, half = self.out_channels, len(rows) // 2

@@ -28,12 +28,24 @@ class Replayed:
         if self._calls <= _EAGER_CALLS:
             return self._function(*inputs)
         if self._graph is None or constants != self._constants:
+            self._drop_graph()
             self._graph, self._constants = self._captured(inputs), constants
         for kept, given in zip(self._inputs, inputs, strict=True):
             kept.copy_(given)
         self._random.manual_seed(seed)
         self._graph.replay()
         return self._output.clone()
+
+    def _drop_graph(self) -> None:
+        """Before the next capture, never after it.
+
+        From torch 2.12, destroying a graph frees the cuBLAS workspace of the stream that it was captured on. A newer
+        graph of that stream would go on writing there (pytorch/pytorch#193402).
+        """
+        if self._graph is not None:
+            torch.cuda.current_stream(self._device).synchronize()
+            self._graph.reset()
+            self._graph = None
 
     def _captured(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
         self._inputs, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()

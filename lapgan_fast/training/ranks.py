@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,16 +56,17 @@ class World:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[World]:
-    """The processes that torchrun started, or this one alone."""
+    """The processes that torchrun started, or this one alone. A GPU with no index is the local rank's."""
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
-    if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index)
-        torch.cuda.set_device(device)
-    if ours:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-    try:
+    if device.type == "cuda" and device.index is None:
+        index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+        device = torch.device("cuda", index)
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        if ours:
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         grouped = distributed.is_available() and distributed.is_initialized()
         yield World(distributed.get_rank(), distributed.get_world_size(), device) if grouped else World(0, 1, device)
-    finally:
+        # Not after a failure: under NCCL this call waits for the other ranks, which are waiting for this one. The
+        # failed rank just exits, and torchrun then stops the others.
         if ours:
             distributed.destroy_process_group()

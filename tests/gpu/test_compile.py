@@ -73,6 +73,8 @@ def pyramid_calls(monkeypatch):
 
 
 def parzen_calls(monkeypatch):
+    from lapgan_fast.parzen import gpu
+
     monkeypatch.setattr(plan, "SMALL_JOB", 0)
     for method, dimensions in [(Method.SCREEN, 256), (Method.DENSE, 83), (Method.DIRECT, 3)]:
 
@@ -90,7 +92,9 @@ def parzen_calls(monkeypatch):
             lf.nearest((9 * x).to(dtype), (9 * y).to(dtype))
     lf.parzen_mean(x[:1, :1], x[:1, :1], 1)
     lf.parzen_conditional(x[:2], y.view(2, 16, -1), 1)
-    return {"split", "product", "refine", "pull", "screen", "dense", "fold", "count", "expand"}
+    for dtype in (torch.uint8, torch.float16, torch.float32):
+        gpu.checksums(torch.ones(9, 256, dtype=dtype), torch.ones(256, dtype=torch.int32))
+    return {"checksums", "split", "product", "refine", "pull", "screen", "dense", "fold", "count", "expand"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -132,6 +136,5 @@ def test_training_sizes_take_one_launch(side, fits):
 
     x = torch.empty(128, 3, side, side)
     recipe = ops.analysis("laplacian", x.shape, x.dtype, None, None, "binomial")
-    assert (
-        gpu.plane_program(layout.bind(recipe, [layout.Spec(x.shape, x.stride(), x.dtype, x.device)])) is not None
-    ) == fits
+    bound = layout.bind(recipe, [layout.Spec(x.shape, x.stride(), x.dtype, x.device)])
+    assert (gpu.plane_program(bound, gpu.DeviceTables(x.dtype, x.device)) is not None) == fits

@@ -43,6 +43,27 @@ def test_pyramids_follow_the_stream_never_wait_and_can_be_captured(side):
     assert_close(captured, step(x.detach().clone().requires_grad_()), atol=0, rtol=0)
 
 
+def test_masks_and_weights_are_checked_without_waiting():
+    x, weights = torch.rand(4, 3, 32, 32, device="cuda"), torch.ones(3, device="cuda")
+    try:
+        for mode in ("default", "error"):  # The first calls upload tables.
+            torch.cuda.set_sync_debug_mode(mode)
+            loss = lf.laplacian_loss(x, lf.blend([x, x], [x[0], 0.5], 2), 2, mask=x[0], weights=weights)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss < 1e-5
+
+
+def test_reduce_overhead_keeps_tables_and_parzen_out_of_its_pool():
+    def score(x, y):
+        return lf.laplacian_loss(x, y) + lf.parzen_log_prob(x, y, 1.0).mean()
+
+    compiled = torch.compile(score, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):  # A size that no other test has, so that its tables are uploaded while compiling.
+        x, y = torch.rand(2, 4, 3, 37, 41, device="cuda")
+        assert_close(compiled(x, y).clone(), score(x, y))
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_another_device():
     x = torch.rand(3, 32, 32)
