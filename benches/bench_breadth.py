@@ -44,23 +44,15 @@ def images(count: int, seed: int = 0, side: int = 24) -> Tensor:
 
 def pyramid(op: str, size: str) -> Jobs:
     x = torch.rand((5, 3, 45, 37) if size == "small" else (counted(size, 0, 2), 3, 350, 610))
-    peer = pyramid_peers.Convolutions(x, depth := bench_pyramid.depth(x))
-
-    def gaussian(x: Tensor) -> list[Tensor]:
-        return [x, *(x := peer.pyr_down(x) for _ in range(depth))]
-
-    if op == "gaussian_pyramid":
-        return {"ours": lambda: lf.gaussian_pyramid(x, depth), "conv": lambda: gaussian(x)}
+    depth = bench_pyramid.depth(x)
     if op == "blend":
         other, mask = torch.rand_like(x), torch.rand_like(x)
-
-        def blend() -> Tensor:
-            levels = zip(peer.laplacian_pyramid(other), peer.laplacian_pyramid(x), gaussian(mask))
-            return peer.reconstruct([torch.lerp(*level) for level in levels])
-
-        return {"ours": lambda: lf.blend([x, other], [mask, 1 - mask], depth), "conv": blend}
-    jobs = bench_pyramid.loss_rivals(x) if op == "laplacian_loss" else bench_pyramid.rivals(op, x)
-    return {name: job for name, job in jobs.items() if name not in ("torch.compile", "kornia", "copy")}
+        ours = {"ours": lambda: lf.blend([x, other], [mask, 1 - mask], depth)}
+        return ours | pyramid_peers.torch_jobs(op, [x, other, mask], x, depth)
+    if op == "laplacian_loss":
+        return bench_pyramid.loss_rivals(x)
+    jobs = bench_pyramid.rivals(op, x, compiled=size == "small")  # On large planes OpenCV is far ahead of the compiler.
+    return {name: job for name, job in jobs.items() if name != "copy"}
 
 
 def parzen(op: str, size: str) -> Jobs:
@@ -79,7 +71,7 @@ def parzen(op: str, size: str) -> Jobs:
             lambda: lf.parzen_conditional(x[:20], grouped, SIGMA),
             {"torch": lambda: (torch.cdist(x[:20, None], grouped).square() / (-2 * SIGMA**2)).logsumexp(2)},
         ),
-        "nearest": (lambda: lf.nearest(x, y, 3), {"FAISS": lambda: parzen_peers.faiss_flat(x, y, 3)}),
+        "nearest": (lambda: lf.nearest(x, y, 3), parzen_peers.nearest_jobs(x, y, 3)),
         "Parzen.leave_one_out": (lambda: lf.Parzen(own).leave_one_out(SIGMA), dense(own, own, [SIGMA])),
         "Parzen.select_sigma": (lambda: lf.Parzen(y).select_sigma(x), dense(x, y, np.geomspace(0.01, 1, 20).tolist())),
         "flat_likelihood": (
@@ -88,7 +80,7 @@ def parzen(op: str, size: str) -> Jobs:
         ),
         "memorisation": (
             lambda: lf.memorisation(x, y, x),
-            {"FAISS": lambda: parzen_peers.faiss_flat(torch.cat([x, x[::2]]), y, 3)},
+            parzen_peers.nearest_jobs(torch.cat([x, x[::2]]), y, 3),
         ),
     }[op]
     return {"ours": ours, **peers}
@@ -119,7 +111,7 @@ def score(op: str, size: str) -> Jobs:
 
     @torch.no_grad()
     def refine(_: int, low: Tensor) -> Tensor:
-        return level(level.noise(len(low)), low, torch.zeros(len(low), dtype=torch.int64))
+        return level(level.noise(len(low)), low, torch.zeros(len(low), dtype=torch.int64)).clamp_(0, 1)
 
     return {
         "ours": lambda: lf.multiscale_likelihood(coarse, refine, test, test, [16], filter="linear", draws=4),
@@ -129,13 +121,13 @@ def score(op: str, size: str) -> Jobs:
 
 def model(op: str, size: str) -> Jobs:
     cascade, count = lf.load(), counted(size, 3, 40)
-    plain, coarse = model_peers.Sampler(cascade, tuned=False), torch.rand(count, 3, 16, 16)
-    ours = {
-        "Cascade.sample": lambda: cascade.sample(count),
-        "Cascade.refine": lambda: cascade.refine(coarse),
-        "Cascade.interpolate": lambda: cascade.interpolate(-(-count // 4), 4),
-    }
-    return {"ours": ours[op], "plain PyTorch": lambda: plain.sample(count)}
+    coarse, rows = torch.rand(count, 3, 16, 16), -(-count // 4)
+    ours, arguments = {
+        "Cascade.sample": (lambda: cascade.sample(count), [count]),
+        "Cascade.refine": (lambda: cascade.refine(coarse), [count, coarse]),
+        "Cascade.interpolate": (lambda: cascade.interpolate(rows, 4), [4 * rows]),
+    }[op]
+    return {"ours": ours} | model_peers.sampling_jobs(cascade, *arguments)
 
 
 FUNCTIONS: dict[str, Callable[[str, str], Jobs]] = {
@@ -152,7 +144,7 @@ FUNCTIONS: dict[str, Callable[[str, str], Jobs]] = {
 @pytest.mark.parametrize("op", FUNCTIONS)
 def test_breadth(compare: Any, benchmark: Any, op: str, size: str) -> None:
     jobs = FUNCTIONS[op](op, size)
-    compare(jobs, rounds=3, warm_up=False)
+    compare(jobs, rounds=3)
     benchmark.extra_info["peak_bytes"] = {"ours": peak_bytes(jobs["ours"])}
 
 
@@ -189,8 +181,10 @@ def test_command(compare: Any, benchmark: Any, command: str, size: str, tmp_path
 
 
 @pytest.fixture(autouse=True)
-def _with_bytecode(monkeypatch: pytest.MonkeyPatch) -> None:
-    """Installed packages have it, and without it each process would time Python's compiler."""
+def _as_users_run_commands(monkeypatch: pytest.MonkeyPatch) -> None:
+    """With bytecode, or each process would time Python's compiler, and without the huge pages of our races."""
+    torch.empty(1)  # This process reads the setting before it goes.
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
 

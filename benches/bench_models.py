@@ -1,6 +1,5 @@
 """Training steps and sampling beside plain and tuned PyTorch, on random pixels."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -54,12 +53,9 @@ def training_rivals(config: Config, tuned: bool = True) -> dict[str, Job]:
     return jobs
 
 
-def sampling_rivals(config: Config, count: int) -> dict[str, Job]:
+def sampling_rivals(config: Config, count: int, tuned: bool = True) -> dict[str, Job]:
     cascade = lf.Cascade(config, [runs.Level(config, i) for i in range(len(config.levels))]).to(runs.default_device())
-    return {
-        "ours": lambda: cascade.sample(count),
-        "plain": functools.partial(peers.Sampler(cascade, tuned=False).sample, count),
-    }
+    return {"ours": lambda: cascade.sample(count)} | peers.sampling_jobs(cascade, count, tuned=tuned)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

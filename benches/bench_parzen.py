@@ -79,7 +79,7 @@ def test_mean_and_gradient(compare: Any, benchmark: Any) -> None:
 
 def test_nearest(compare: Any, benchmark: Any) -> None:
     x, y = real_data.cifar10()
-    jobs = {"ours": lambda: lf.nearest(x, y, 10)[1], "FAISS": lambda: peers.faiss_flat(x, y, 10)}
+    jobs = {"ours": lambda: lf.nearest(x, y, 10)[1], **peers.nearest_jobs(x, y, 10)}
     results = compare(jobs, rounds=3, warm_up=False)
     distance = exact_distances(x, y)
     truth = distance.topk(10, largest=False).values
@@ -87,13 +87,13 @@ def test_nearest(compare: Any, benchmark: Any) -> None:
     benchmark.extra_info["error"] = {name: (values - truth).abs().max().item() for name, values in found.items()}
 
 
-@pytest.mark.parametrize("prepared", ["prepared", "unprepared"])
+@pytest.mark.parametrize("prepared", ["prepared with a copy", "prepared", "unprepared"])
 @pytest.mark.parametrize("queries", [1, 8, 128])
 def test_few_queries(compare: Any, benchmark: Any, queries: int, prepared: str) -> None:
     x, y = real_data.cifar10()
-    x, parzen = x[:queries], lf.Parzen(y, prepare=prepared == "prepared")
-    rivals = peers.dense_jobs(x, y, [0.17], peers.centred(y) if prepared == "prepared" else None)
-    ours = (lambda: parzen.log_prob(x, 0.17)) if prepared == "prepared" else (lambda: lf.parzen_log_prob(x, y, 0.17))
+    x, parzen = x[:queries], None if prepared == "unprepared" else lf.Parzen(y, copy=prepared != "prepared")
+    rivals = peers.dense_jobs(x, y, [0.17], parzen and peers.centred(y))
+    ours = (lambda: parzen.log_prob(x, 0.17)) if parzen else (lambda: lf.parzen_log_prob(x, y, 0.17))
     benchmark.extra_info["error"] = errors(compare({"ours": ours, **rivals}, rounds=3), x, y, [0.17])
 
 

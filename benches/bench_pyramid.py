@@ -45,7 +45,7 @@ def call(op: str, x: Tensor, filter: str = "binomial") -> tuple[list[Any], Job]:
         arguments = [lf.pyr_down(x, filter=filter), tuple(x.shape[-2:])]
     else:
         arguments = [lf.laplacian_pyramid(x, depth(x), filter=filter) if op == "reconstruct" else x]
-    function, levels = getattr(lf, op), [depth(x)] if op == "laplacian_pyramid" else []
+    function, levels = getattr(lf, op), [depth(x)] if op.endswith("_pyramid") else []
     given = (*arguments, *levels)
     return arguments, lambda: function(*given, filter=filter)
 
@@ -67,23 +67,29 @@ def copy_job(inputs: list[Tensor], outputs: list[Tensor]) -> Job:
     return copy
 
 
-def rivals(op: str, x: Tensor, filter: str = "binomial", libraries: bool = True) -> dict[str, Job]:
+def rivals(
+    op: str, x: Tensor, filter: str = "binomial", libraries: bool = True, compiled: bool = True
+) -> dict[str, Job]:
     arguments, ours = call(op, x, filter)
-    inputs, outputs = listed(arguments[0]), listed(ours())
+    inputs, outputs = listed(arguments[0]), [output for output in listed(ours()) if output is not x]
     jobs = {"ours": ours, "copy": copy_job(inputs, outputs)}
     if x.is_floating_point():
-        jobs |= peers.convolution_jobs(op, arguments, peers.Convolutions(x, depth(x), filter))
-    if libraries and filter == "binomial" and x.element_size() != 2:
+        jobs |= peers.torch_jobs(op, arguments, x, depth(x), filter, compiled)
+    if libraries and filter == "binomial":
         jobs |= peers.image_library_jobs(op, inputs, outputs)
-    if libraries and filter == "binomial" and x.is_floating_point():
+    if libraries and filter == "binomial" and x.element_size() > 2:
         jobs |= peers.kornia_jobs(op, arguments, depth(x))
     return jobs
 
 
-def loss_rivals(x: Tensor) -> dict[str, Job]:
+def loss_rivals(x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None) -> dict[str, Job]:
     pred, target = x.requires_grad_(), torch.rand_like(x)
-    ours = {"ours": lambda: torch.autograd.grad(lf.laplacian_loss(pred, target, depth(x)), pred)}
-    return ours | peers.convolution_jobs("laplacian_loss", [pred, target], peers.Convolutions(x, depth(x)))
+    leaves = [pred] if weights is None else [pred, weights]
+
+    def ours() -> Any:
+        return torch.autograd.grad(lf.laplacian_loss(pred, target, depth(x), weights=weights, mask=mask), leaves)
+
+    return {"ours": ours} | peers.torch_jobs("laplacian_loss", [pred, target, weights, mask], x, depth(x))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -97,8 +103,19 @@ def test_pyramid(compare: Any, benchmark: Any, op: str, shape: str) -> None:
 def test_loss(compare: Any, benchmark: Any, shape: str) -> None:
     jobs = loss_rivals(torch.rand(SHAPES[shape]))
     compare(jobs, rounds=5)
-    peaks = {name: peak_bytes(jobs[name]) for name in ("ours", "torch.compile")}
+    seconds = benchmark.extra_info["seconds"]
+    fastest = min(seconds.keys() - {"ours"}, key=seconds.__getitem__)
+    peaks = {name: peak_bytes(jobs[name]) for name in ("ours", fastest)}
     benchmark.extra_info.update(shape=SHAPES[shape], peak_bytes=peaks)
+
+
+@pytest.mark.parametrize("option", ["a mask", "learned weights"])
+def test_loss_with(compare: Any, option: str) -> None:
+    x = torch.rand(SHAPES["16x3x256x256"])
+    if option == "a mask":
+        compare(loss_rivals(x, mask=(torch.rand_like(x[:, :1]) > 0.3).float()), rounds=5)
+    else:
+        compare(loss_rivals(x, weights=torch.ones(depth(x) + 1, requires_grad=True)), rounds=5)
 
 
 @pytest.mark.parametrize("shape", ["128x3x32x32", "16x3x256x256"])

@@ -1,9 +1,15 @@
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+# Our large outputs ask for huge pages, so torch's must too. It reads this at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import pytest
 import torch
 from race import Job, race, record
+
+PLUGIN_SECONDS, MOST_PLUGIN_ROUNDS = 0.05, 100
 
 
 @pytest.fixture
@@ -15,12 +21,9 @@ def compare(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable
     def run(jobs: Mapping[str, Job], **options: Any) -> dict[str, Any]:
         seconds, results = race(jobs, **options)
         benchmark.extra_info["seconds"] = seconds
-        # pytest-benchmark gets its own calls only where they are cheap. The figures are those of the race.
-        if seconds["ours"] < 0.5:
-            benchmark.pedantic(jobs["ours"], rounds=max(1, min(100, int(0.05 / seconds["ours"]))))
-        else:
-            benchmark.disabled = True
-            benchmark(lambda: None)
+        # Our tables use the race. pytest-benchmark times calls of its own, which it can then save and compare.
+        rounds = max(1, min(MOST_PLUGIN_ROUNDS, int(PLUGIN_SECONDS / seconds["ours"])))
+        benchmark.pedantic(jobs["ours"], rounds=rounds)
         return results
 
     yield run

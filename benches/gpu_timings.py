@@ -54,7 +54,7 @@ def pyramids() -> Cases:
     def case(op: str, shape: str) -> dict[str, Any]:
         jobs = pyramid_rivals(op, shape)
         if not REHEARSAL and op.startswith("laplacian"):
-            jobs |= {f"{name}, in a graph": graphed(jobs[name]) for name in ("ours", "torch.compile")}
+            jobs |= {f"{name}, in a graph": graphed(jobs[name]) for name in list(jobs) if name != "copy"}
         return timed(jobs)
 
     return ((f"{op}[{shape}]", functools.partial(case, op, shape)) for op, shape in PYRAMID_CASES)
@@ -109,7 +109,9 @@ def models() -> Cases:
         return timed(bench_models.training_rivals(bench_models.configured(preset, **settings), tuned=False))
 
     def sampling(preset: str) -> dict[str, Any]:
-        return timed(bench_models.sampling_rivals(bench_models.configured(preset), 1 if REHEARSAL else 50_000), 3)
+        return timed(
+            bench_models.sampling_rivals(bench_models.configured(preset), 1 if REHEARSAL else 50_000, tuned=False), 3
+        )
 
     for preset in bench_models.PRESETS:
         yield f"training[{preset}]", functools.partial(training, preset)
@@ -132,7 +134,8 @@ def run(group: str) -> bool:
 
 
 def compile_rival(op: str, shape: str) -> None:
-    pyramid_rivals(op, shape)["torch.compile"]()
+    for job in pyramid_rivals(op, shape).values():
+        job()
     torch.compiler.reset()
     torch.cuda.empty_cache()
 

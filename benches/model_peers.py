@@ -1,6 +1,7 @@
 """Training and sampling as they are usually written in PyTorch, with our nets and batch sizes."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._inductor.config
+from race import Job
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, softplus
 from torch.utils.data import DataLoader, Dataset
@@ -28,12 +31,12 @@ class Style:
         self.tuned, self.device = tuned, device
         self.layout = torch.channels_last if tuned else torch.contiguous_format
 
-    def net(self, module: nn.Module) -> Any:
+    def net(self, module: nn.Module, compiled: bool = True) -> Any:
         module = copy.deepcopy(module).to(memory_format=self.layout)  # type: ignore[call-overload]
         for layer in module.modules():
             if isinstance(layer, WideConv2d):
                 layer.__class__ = nn.Conv2d  # type: ignore[assignment]
-        return torch.compile(module, dynamic=False) if self.tuned else module
+        return torch.compile(module, dynamic=False) if self.tuned and compiled else module
 
     def run(self, net: Any, *arguments: Any) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, self.tuned and uses_bfloat16("auto", self.device)):
@@ -123,20 +126,30 @@ class Trainer:
 
 
 class Sampler:
-    def __init__(self, cascade: Cascade, tuned: bool) -> None:
+    def __init__(self, cascade: Cascade, tuned: bool, compiled: bool) -> None:
         self.cascade, self.style = cascade, Style(tuned, cascade.device)
-        self.generators = [self.style.net(level.generator).eval() for level in cascade.levels]
+        self.generators = [self.style.net(level.generator, compiled).eval() for level in cascade.levels]
 
     @torch.no_grad()
-    def sample(self, count: int) -> Tensor:
+    def sample(self, count: int, coarse: Tensor | None = None) -> Tensor:
+        """From noise, or from `count` images of the coarsest level."""
         cascade, blocks = self.cascade, []
-        with self.style.applied():
-            for size in [min(cascade.block, count - start) for start in range(0, count, cascade.block)]:
-                labels, images = torch.randint(len(cascade.classes), (size,), device=cascade.device), None
-                for index, level in reversed([*enumerate(cascade.levels)]):
+        levels = [*enumerate(cascade.levels)][: None if coarse is None else -1]
+        # Freezing lets the compiler fold the norms and pack the weights once.
+        with self.style.applied(), torch._inductor.config.patch(freezing=True):
+            for start in range(0, count, cascade.block):
+                size = min(cascade.block, count - start)
+                labels = torch.randint(len(cascade.classes), (size,), device=cascade.device)
+                images = None if coarse is None else coarse[start : start + size]
+                for index, level in reversed(levels):
                     low = None if images is None else enlarged(images, cascade.config, index)
                     given = None if low is None else level.standardised(low)
                     band = self.style.run(self.generators[index], level.noise(size), given, labels)
                     images = (level.mean if low is None else low) + band * level.deviation
                 blocks.append(images.clamp(0, 1))  # type: ignore[union-attr]
         return torch.cat(blocks)
+
+
+def sampling_jobs(cascade: Cascade, count: int, coarse: Tensor | None = None, tuned: bool = True) -> dict[str, Job]:
+    styles = {"plain": (False, False)} | ({"tuned, eager": (True, False), "tuned": (True, True)} if tuned else {})
+    return {name: functools.partial(Sampler(cascade, *style).sample, count, coarse) for name, style in styles.items()}

@@ -127,6 +127,22 @@ def scikit_learn(x: Tensor, y: Tensor, sigma: float) -> Tensor:
     return torch.from_numpy(KernelDensity(bandwidth=sigma, rtol=1e-4).fit(y.numpy()).score_samples(x.numpy()))[None]
 
 
+def numpy_nearest(x: Tensor, y: Tensor, k: int) -> Tensor:
+    """A centred OpenBLAS product, then torch's top-k, which uses every thread where NumPy's partition uses one."""
+    centre = y.numpy()[:: max(1, len(y) // 256)].mean(0)
+    queries, samples = x.numpy() - centre, y.numpy() - centre
+    half_norms, found = np.vecdot(samples, samples) / 2, []
+    gains = np.empty((min(QUERIES, len(x)), len(y)), np.float32)
+    for rows in np.split(queries, range(QUERIES, len(x), QUERIES)):
+        gain = torch.from_numpy(np.matmul(rows, samples.T, out=gains[: len(rows)]))
+        found.append(gain.sub_(torch.from_numpy(half_norms)).topk(k).indices)
+    return torch.cat(found)
+
+
+def nearest_jobs(x: Tensor, y: Tensor, k: int) -> dict[str, Job]:
+    return {"FAISS": lambda: faiss_flat(x, y, k), "NumPy": lambda: numpy_nearest(x, y, k)}
+
+
 def faiss_flat(x: Tensor, y: Tensor, k: int) -> Tensor:
     import faiss
 

@@ -10,11 +10,61 @@ from race import Job
 from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d, interpolate, pad
 
+from lapgan_fast.pyramid import filters
+
 POOL = ThreadPoolExecutor(torch.get_num_threads())
+# A dense product's work grows with the cube of the side, and above this it has long lost to the other peers.
+LONGEST_DENSE_SIDE = 512
 
 
-class Convolutions:
-    """Strided depthwise convolutions, for [N, C, H, W]. For "box" and "lapgan", torch's own resizing."""
+class TorchPyramid:
+    """The ops on [N, C, H, W], from a way to reduce and a way to expand."""
+
+    levels: int
+
+    def pyr_down(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def pyr_up(self, x: Tensor, size: Sequence[int]) -> Tensor:
+        raise NotImplementedError
+
+    def add_expanded(self, base: Tensor, coarse: Tensor, sign: int) -> Tensor:
+        return torch.add(base, self.pyr_up(coarse, base.shape[2:]), alpha=sign)
+
+    def gaussian_pyramid(self, x: Tensor) -> list[Tensor]:
+        levels = [x]
+        for _ in range(self.levels):
+            levels.append(self.pyr_down(levels[-1]))
+        return levels
+
+    def laplacian_pyramid(self, x: Tensor) -> list[Tensor]:
+        levels = self.gaussian_pyramid(x)
+        return [*(self.add_expanded(fine, coarse, -1) for fine, coarse in zip(levels[:-1], levels[1:])), levels[-1]]  # noqa: RUF007
+
+    def reconstruct(self, bands: Sequence[Tensor]) -> Tensor:
+        x = bands[-1]
+        for band in reversed(bands[:-1]):
+            x = self.add_expanded(band, x, 1)
+        return x
+
+    def blend(self, x: Tensor, other: Tensor, mask: Tensor) -> Tensor:
+        """Blending is linear, so one pyramid of the difference does for two."""
+        levels = zip(self.laplacian_pyramid(x - other), self.gaussian_pyramid(mask))
+        return other + self.reconstruct([band * share for band, share in levels])
+
+    def laplacian_loss(
+        self, pred: Tensor, target: Tensor, weights: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        if mask is None:
+            terms = [band.abs().mean() for band in self.laplacian_pyramid(pred - target)]
+        else:
+            levels = zip(self.laplacian_pyramid(torch.where(mask != 0, pred - target, 0)), self.gaussian_pyramid(mask))
+            terms = [(share * band.abs()).mean() / share.mean() for band, share in levels]
+        return sum(terms) if weights is None else torch.stack(terms) @ weights
+
+
+class Convolutions(TorchPyramid):
+    """Strided depthwise convolutions. For "box" and "lapgan", torch's own resizing."""
 
     def __init__(self, like: Tensor, levels: int, filter: str = "binomial") -> None:
         taps = torch.tensor([1, 4, 6, 4, 1], dtype=like.dtype, device=like.device) / 16
@@ -25,7 +75,7 @@ class Convolutions:
     def pyr_down(self, x: Tensor) -> Tensor:
         if self.filter != "binomial":
             return torch.nn.functional.avg_pool2d(x, 2, ceil_mode=True)
-        return conv2d(pad(x, (2, 2, 2, 2), mode="reflect"), self.kernel, stride=2, groups=x.shape[1])
+        return conv2d(pad(x, (2, 2, 2, 2), mode="reflect"), self.kernel[: x.shape[1]], stride=2, groups=x.shape[1])
 
     def pyr_up(self, x: Tensor, size: Sequence[int]) -> Tensor:
         if self.filter == "box":
@@ -37,41 +87,73 @@ class Convolutions:
         extra = (size[0] - 2 * x.shape[2] + 1, size[1] - 2 * x.shape[3] + 1)
         return conv_transpose2d(padded, self.spreading_kernel, None, 2, 4, extra, groups=x.shape[1])
 
-    def laplacian_pyramid(self, x: Tensor) -> list[Tensor]:
-        bands = []
-        for _ in range(self.levels):
-            coarse = self.pyr_down(x)
-            bands.append(x - self.pyr_up(coarse, x.shape[2:]))
-            x = coarse
-        return [*bands, x]
 
-    def reconstruct(self, bands: Sequence[Tensor]) -> Tensor:
-        x = bands[-1]
-        for band in reversed(bands[:-1]):
-            x = band + self.pyr_up(x, band.shape[2:])
-        return x
+class DenseProducts(TorchPyramid):
+    """`Rh @ x @ Rw.T` with dense matrices, which are made beforehand. The rows go through one large product."""
 
-    def laplacian_loss(self, pred: Tensor, target: Tensor) -> Tensor:
-        return sum(band.abs().mean() for band in self.laplacian_pyramid(pred - target))
+    def __init__(self, like: Tensor, levels: int, filter: str = "binomial") -> None:
+        self.levels = levels
+        sides = {-(-side // 2**level) for side in like.shape[2:] for level in range(levels)}
+
+        def matrix(operator: str, fine: int) -> Tensor:
+            dense = filters.table(operator, False, *filters.describe(filter), fine, (fine + 1) // 2).dense()
+            return torch.from_numpy(dense).to(like)
+
+        self.reductions, self.expansions = ({n: matrix(name, n) for n in sides} for name in ("reduce", "expand"))
+
+    def pyr_down(self, x: Tensor) -> Tensor:
+        return self.reductions[x.shape[2]] @ (x @ self.reductions[x.shape[3]].T)
+
+    def pyr_up(self, x: Tensor, size: Sequence[int]) -> Tensor:
+        return self.expansions[size[0]] @ (x @ self.expansions[size[1]].T)
+
+    def add_expanded(self, base: Tensor, coarse: Tensor, sign: int) -> Tensor:
+        widened = (coarse @ self.expansions[base.shape[3]].T).flatten(0, 1)
+        rows = self.expansions[base.shape[2]].expand(len(widened), -1, -1)
+        return torch.baddbmm(base.flatten(0, 1), rows, widened, alpha=sign).view(base.shape)
 
 
-def convolution_jobs(op: str, arguments: Sequence[Any], peer: Convolutions) -> dict[str, Job]:
+def _in_float32(function: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
+    """`function(x.float()).half()`, which wins where the hardware lacks arithmetic in the half type."""
+
+    def widened(x: Any, *others: Any) -> Any:
+        result = function(x.float() if isinstance(x, Tensor) else [band.float() for band in x], *others)
+        return result.to(dtype) if isinstance(result, Tensor) else [level.to(dtype) for level in result]
+
+    return widened
+
+
+def torch_jobs(
+    op: str, arguments: Sequence[Any], like: Tensor, levels: int, filter: str = "binomial", compiled: bool = True
+) -> dict[str, Job]:
+    """Convolutions and dense products for images `like`, eager and perhaps compiled. A loss includes its backward."""
+
     def channels_last(value: Any) -> Any:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.ndim == 4:
             return value.detach().contiguous(memory_format=torch.channels_last).requires_grad_(value.requires_grad)
         return [channels_last(item) for item in value] if isinstance(value, list) else value
 
     def job(function: Callable[..., Any], given: Sequence[Any]) -> Job:
         if op == "laplacian_loss":
-            return lambda: torch.autograd.grad(function(*given), given[0])
+            leaves = [value for value in given if value is not None and value.requires_grad]
+            return lambda: torch.autograd.grad(function(*given), leaves)
         return lambda: function(*given)
 
-    eager = getattr(peer, op)
-    return {
-        "conv": job(eager, arguments),
-        "conv channels-last": job(eager, [channels_last(argument) for argument in arguments]),
-        "torch.compile": job(torch.compile(eager, dynamic=False), arguments),
-    }
+    kinds: dict[str, Any] = {"conv": Convolutions}
+    if max(like.shape[2:]) <= LONGEST_DENSE_SIDE:
+        kinds["dense"] = DenseProducts
+    jobs = {}
+    for name, kind in kinds.items():
+        functions = {name: getattr(kind(like, levels, filter), op)}
+        if like.element_size() == 2:
+            functions[f"{name} in float32"] = _in_float32(getattr(kind(like.float(), levels, filter), op), like.dtype)
+        for title, function in functions.items():
+            jobs[title] = job(function, arguments)
+            if kind is Convolutions:
+                jobs[f"{title}, channels-last"] = job(function, [channels_last(value) for value in arguments])
+            if compiled:
+                jobs[f"{title}, compiled"] = job(torch.compile(function, dynamic=False), arguments)
+    return jobs
 
 
 def kornia_jobs(op: str, arguments: Sequence[Any], levels: int) -> dict[str, Job]:
@@ -86,6 +168,7 @@ def kornia_jobs(op: str, arguments: Sequence[Any], levels: int) -> dict[str, Job
     functions = {
         "pyr_down": transform.pyrdown,
         "pyr_up": transform.pyrup,
+        "gaussian_pyramid": lambda x: transform.build_pyramid(x, levels + 1),
         "laplacian_pyramid": lambda x: transform.build_laplacian_pyramid(x, levels + 1),
         "reconstruct": reconstruct,
     }
@@ -97,8 +180,9 @@ def _one_image(op: str, down: Any, up: Any, inputs: Sequence[np.ndarray], output
     import cv2
 
     x, integer = inputs[-1], inputs[0].dtype.kind != "f"
-    if op == "pyr_down":
-        down(x, outputs[0])
+    if op in ("pyr_down", "gaussian_pyramid"):
+        for level in outputs:
+            x = down(x, level)
     elif op == "pyr_up":
         up(x, outputs[0], outputs[0])
     elif op == "laplacian_pyramid":
@@ -126,13 +210,21 @@ def image_library_jobs(op: str, inputs: Sequence[Tensor], outputs: Sequence[Tens
         lambda x, like, out: imgproc.pyrup(x)[: like.shape[0], : like.shape[1]],
     )
 
+    dtype = inputs[0].dtype
+    half = dtype in (torch.float16, torch.bfloat16)  # These libraries have no such pyramids, and go through float32.
+
+    def widened(x: Tensor) -> Tensor:
+        return x.float() if half else x
+
     def job(library: tuple[Any, Any], planar: bool, threads: int) -> Job:
-        def arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-            return [(x.flatten(0, 1) if planar else x.movedim(1, -1)).contiguous().numpy() for x in tensors]
+        def laid(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return [(x.flatten(0, 1) if planar else x.movedim(1, -1)).contiguous() for x in tensors]
 
-        sources, models = arrays(inputs), arrays(outputs)
+        laid_out, models = laid(inputs), [widened(x).numpy() for x in laid(outputs)]
+        arrays = [widened(x).numpy() for x in laid_out]
 
-        def run() -> list[np.ndarray]:
+        def run() -> list[Any]:
+            sources = [widened(x).numpy() for x in laid_out] if half else arrays
             results = [np.empty_like(model) for model in models]
             images = list(zip(zip(*sources), zip(*results)))
 
@@ -141,7 +233,7 @@ def image_library_jobs(op: str, inputs: Sequence[Tensor], outputs: Sequence[Tens
                     _one_image(op, *library, *image)
 
             list((POOL.map if threads > 1 else map)(share, range(threads)))
-            return results
+            return [torch.from_numpy(result).to(dtype) for result in results] if half else results
 
         return run
 

@@ -1,8 +1,7 @@
-"""Timing rivals against each other, and the results file."""
+"""Timing rivals against each other."""
 
 import ctypes
 import importlib.metadata
-import json
 import os
 import platform
 import re
@@ -12,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import results
 import torch
 
 from lapgan_fast import backends
@@ -37,18 +37,18 @@ def race(jobs: Mapping[str, Job], rounds: int = 7, warm_up: bool = True) -> tupl
     A turn is a burst of calls, so that no job is judged while its rival's threads still spin. On a GPU all but
     the first calls of a turn are queued without waiting, as they are in a training loop.
     """
-    results = {name: job() for name, job in jobs.items()} if warm_up else {}
+    last = {name: job() for name, job in jobs.items()} if warm_up else {}
     medians: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
             burst: list[float] = []
             while sum(burst) < BURST_SECONDS or (len(burst) < 3 and burst[0] < 0.1):
-                results[name] = None
+                last[name] = None
                 calls = max(1, int(BURST_SECONDS / 4 / burst[0])) if burst and torch.cuda.is_initialized() else 1
-                seconds, results[name] = timed(job, calls)
+                seconds, last[name] = timed(job, calls)
                 burst += [seconds / calls] * calls
             medians[name].append(statistics.median(burst[len(burst) // 3 :]))
-    return {name: statistics.median(times) for name, times in medians.items()}, results
+    return {name: statistics.median(times) for name, times in medians.items()}, last
 
 
 def peak_bytes(job: Job) -> int:
@@ -74,6 +74,7 @@ def machine() -> dict[str, Any]:
         "cpu": "{}, family {} model {}".format(*sum(fields, [])) if all(fields) else platform.processor(),  # noqa: RUF017
         "instruction_set": backends.instruction_set(),
         "threads": torch.get_num_threads(),
+        "huge_pages_in_torch": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "python": platform.python_version(),
         "versions": {name: installed[name] for name in PEERS if name in installed},
@@ -81,10 +82,6 @@ def machine() -> dict[str, Any]:
 
 
 def record(case: str, figures: dict[str, Any]) -> None:
-    """Add a case to the file that LAPGAN_RESULTS names, if it names one."""
+    """Add a case, under this machine, to the file that LAPGAN_RESULTS names, if it names one."""
     if name := os.environ.get("LAPGAN_RESULTS"):
-        path = Path(name)
-        cases = json.loads(path.read_text())["cases"] if path.exists() else {}
-        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
-        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted({**cases, case: rounded}.items())]
-        path.write_text(f'{{"machine": {json.dumps(machine())},\n "cases": {{\n' + ",\n".join(lines) + "\n}}\n")
+        results.add(Path(name), machine(), case, figures)

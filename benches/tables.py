@@ -1,18 +1,18 @@
 """Rewrite the tables and the chart of docs/benchmarks.md, and the README's table, from the results files."""
 
-import json
 import math
 import re
 from pathlib import Path
 from typing import Any
 
+import results
 from matplotlib.figure import Figure
+from results import Cases
 
 ROOT = Path(__file__).resolve().parents[1]
 NOT_RIVALS = ("ours", "ours, backward", "copy", "read", "planar float32")
+GRAPHED = ", in a graph"
 SHAPES = ("1x3x32x32", "128x3x32x32", "128x3x64x64", "16x3x256x256", "odd", "1080p", "8x3x1024x1024")
-
-Cases = dict[str, dict[str, Any]]
 
 
 def duration(seconds: float) -> str:
@@ -22,7 +22,9 @@ def duration(seconds: float) -> str:
 
 def against_best(case: dict[str, Any], ours: str = "ours") -> list[str]:
     seconds = case["seconds"]
-    rival = min((name for name in seconds if name not in NOT_RIVALS and "graph" not in name), key=seconds.__getitem__)
+    # Either both sides are replayed from CUDA graphs, or neither is.
+    alike = [name for name in seconds if name.endswith(GRAPHED) == ours.endswith(GRAPHED)]
+    rival = min((name for name in alike if name.removesuffix(GRAPHED) not in NOT_RIVALS), key=seconds.__getitem__)
     return [duration(seconds[ours]), rival, duration(seconds[rival]), f"**{seconds[rival] / seconds[ours]:.1f}x**"]
 
 
@@ -60,9 +62,11 @@ def single(cases: Cases) -> str:
 def loss(cases: Cases) -> str:
     rows = []
     for case in (cases[f"loss[{shape}]"] for shape in SHAPES):
-        peaks = [f"{case['peak_bytes'][name] / 2**20:.3g}" for name in ("ours", "torch.compile")]
+        peaks = [f"{peak / 2**20:.3g}" for peak in case["peak_bytes"].values()]
         rows.append(["x".join(map(str, case["shape"])), *against_best(case), *peaks])
-    return table(["shape", *RACE, "our peak, MiB", "compiled peak, MiB"], rows)
+    for option in ("a mask", "learned weights"):
+        rows.append([f"16x3x256x256, {option}", *against_best(cases[f"loss_with[{option}]"]), "", ""])
+    return table(["shape", *RACE, "our peak, MiB", "its peak, MiB"], rows)
 
 
 def variants(cases: Cases) -> str:
@@ -84,9 +88,8 @@ def parzen(cases: Cases) -> str:
         ("forward and backward", "mean_and_gradient"),
         ("`nearest`, k = 10", "nearest"),
     ]
-    named += [
-        (f"{n} queries, {how}", f"few_queries[{n}-{how}]") for how in ("prepared", "unprepared") for n in (1, 8, 128)
-    ]
+    for how in ("prepared with a copy", "prepared", "unprepared"):
+        named += [(f"{n} {'query' if n == 1 else 'queries'}, {how}", f"few_queries[{n}-{how}]") for n in (1, 8, 128)]
     named += [(f"{n} dimensions", f"few_dimensions[{n}]") for n in (2, 8, 16, 32, 64)]
     rows = []
     for title, name in named:
@@ -112,7 +115,10 @@ def streaming(cases: Cases) -> str:
 
 
 def ratios(case: dict[str, Any], rivals: list[str], ours: str = "ours") -> list[str]:
-    seconds = case["seconds"]
+    """A tuned rival counts with the better of its eager and its compiled form."""
+    seconds = dict(case["seconds"])
+    if "tuned, eager" in seconds:
+        seconds["tuned"] = min(seconds["tuned"], seconds["tuned, eager"])
     return [
         duration(seconds[ours]),
         *(f"{seconds[name] / seconds[ours]:.1f}x" if name in seconds else "" for name in rivals),
@@ -161,11 +167,11 @@ def gpu_pyramids(cases: Cases) -> str:
     for name, case in cases.items():
         if name.startswith(("pyr_", "laplacian")):
             op, shape = name[:-1].split("[")
-            eager = ratios(case, ["torch.compile", "conv"])
-            graphed = ratios(case, ["torch.compile, in a graph"], "ours, in a graph") if "laplacian" in op else ["", ""]
-            rows.append([f"`{op}`", shape, *eager, *graphed])
-    header = ["op", "shape", "ours", "against `torch.compile`", "against eager", "ours in a graph"]
-    return table([*header, "against `torch.compile` in a graph"], rows)
+            graphed = against_best(case, "ours" + GRAPHED) if "ours" + GRAPHED in case["seconds"] else [""] * 4
+            eager = against_best(case)
+            rows.append([f"`{op}`", shape, graphed[0], graphed[3], eager[0], eager[3], _peer_name(eager[1])])
+    header = ["op", "shape", "ours in a graph", "speed-up, both in graphs", "ours, no graph", "speed-up, no graphs"]
+    return table([*header, "fastest peer, no graph"], rows)
 
 
 def gpu_parzen(cases: Cases) -> str:
@@ -192,53 +198,59 @@ def gpu_models(cases: Cases) -> str:
     )
 
 
-def headlines(cpu: Cases, gpu: Cases) -> list[tuple[str, str, dict[str, Any], str]]:
-    """Each job's title, hardware, case and accuracy."""
-    parzen, on_gpu = cpu["parzen[cifar10]"], gpu["parzen[0.17]"]
-    pyramid, loss = "`laplacian_pyramid`, ", "`laplacian_loss` with backward, 16x3x256x256"
-    found = [
-        (pyramid + "128x3x32x32", cpu["pyramid[laplacian_pyramid-128x3x32x32]"], gpu["laplacian_pyramid[128x3x32x32]"]),
-        (
-            pyramid + "8x3x1024x1024",
-            cpu["pyramid[laplacian_pyramid-8x3x1024x1024]"],
-            gpu["laplacian_pyramid[8x3x1024x1024]"],
-        ),
-        (loss, cpu["loss[16x3x256x256]"], gpu["laplacian_loss[16x3x256x256]"]),
-        ("Parzen on CIFAR-10, 10,000 x 50,000", parzen, on_gpu),
-    ]
-    return [
-        (title, hardware, case, f"{case['error']['ours']:.0e} nats" if "error" in case else "float32 rounding")
-        for title, *both in found
-        for hardware, case in zip(("2 cores", "H100"), both)
-    ]
+PEER_NAMES = {
+    "conv": "convolutions",
+    "conv, channels-last": "convolutions",
+    "conv, compiled": "compiled convolutions",
+    "dense": "dense products",
+    "dense, compiled": "compiled dense products",
+    "TF32": "a TF32 product",
+    "NumPy": "a NumPy product",
+    "torch.compile": "a compiled product",
+}
+# A title, and its case on a CPU and on a GPU.
+HEADLINES = [
+    ("`laplacian_pyramid`, 128x3x32x32", "pyramid[laplacian_pyramid-128x3x32x32]", "laplacian_pyramid[128x3x32x32]"),
+    (
+        "`laplacian_pyramid`, 8x3x1024x1024",
+        "pyramid[laplacian_pyramid-8x3x1024x1024]",
+        "laplacian_pyramid[8x3x1024x1024]",
+    ),
+    ("`laplacian_loss` with backward, 16x3x256x256", "loss[16x3x256x256]", "laplacian_loss[16x3x256x256]"),
+    ("Parzen on CIFAR-10, 10,000 x 50,000", "parzen[cifar10]", "parzen[0.17]"),
+]
+HEADLINE_CASES = "|".join(re.escape(name) for _, *names in HEADLINES for name in names)
 
 
-def headline(cpu: Cases, gpu: Cases) -> str:
-    names = {
-        "conv": "convolutions",
-        "conv channels-last": "convolutions",
-        "TF32": "a TF32 product",
-        "NumPy": "a NumPy product",
-    }
+def _peer_name(name: str) -> str:
+    name = name.removesuffix(GRAPHED)
+    return "OpenCV" if name.startswith("OpenCV") else PEER_NAMES.get(name, name)
+
+
+def headline_races(cases: Cases) -> list[tuple[str, dict[str, Any], str]]:
+    """Each job's title, its case, and which of our times counts: that in a CUDA graph, where there is one."""
+    found = [(title, cases[name]) for title, *names in HEADLINES for name in names if name in cases]
+    return [(title, case, "ours" + GRAPHED * ("ours" + GRAPHED in case["seconds"])) for title, case in found]
+
+
+def headline(cases: Cases) -> str:
     rows = []
-    for title, hardware, case, accuracy in headlines(cpu, gpu):
-        ours, rival, _, ratio = against_best(case)
-        rows.append([title, hardware, ours, f"{ratio} {names.get(rival, rival)}", accuracy])
-    return table(["job", "on", "time", "against the fastest peer", "error"], rows)
+    for title, case, ours in headline_races(cases):
+        time, rival, _, ratio = against_best(case, ours)
+        both = ", both in CUDA graphs" if ours.endswith(GRAPHED) else ""
+        error = f"{case['error']['ours']:.0e} nats" if "error" in case else "float32 rounding"
+        rows.append([title, time, f"{ratio} {_peer_name(rival)}{both}", error])
+    return table(["job", "time", "against the fastest peer", "error"], rows)
 
 
-def chart(cpu: Cases, gpu: Cases, path: Path) -> None:
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes, found = figure.subplots(), headlines(cpu, gpu)
-    for offset, part in zip((-0.2, 0.2), (found[::2], found[1::2])):
-        gains = [case["seconds"][against_best(case)[1]] / case["seconds"]["ours"] for _, _, case, _ in part]
-        bars = axes.barh([row + offset for row in range(len(part))], gains, 0.4, label=part[0][1])
-        axes.bar_label(bars, fmt="%.1fx", padding=2)
-    axes.set_yticks(range(len(found) // 2), [title.replace("`", "") for title, *_ in found[::2]])
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="speed against the fastest peer", xmargin=0.1)
-    axes.invert_yaxis()
-    axes.legend()
+def chart(by_hardware: dict[str, Cases], path: Path) -> None:
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    for axes, (hardware, cases) in zip(figure.subplots(1, 2, sharex=True, sharey=True), by_hardware.items()):
+        races = headline_races(cases)
+        gains = [case["seconds"][against_best(case, ours)[1]] / case["seconds"][ours] for _, case, ours in races]
+        axes.bar_label(axes.barh([title.replace("`", "") for title, *_ in races], gains), fmt="%.1fx", padding=2)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(title=hardware, xlabel="speed against the fastest peer", xmargin=0.2, ylim=(len(races) - 0.5, -0.5))
     figure.savefig(path, metadata={"Software": None})
 
 
@@ -248,14 +260,44 @@ def machine(about: dict[str, Any]) -> str:
     return f"{hardware}. Python {about['python']}, {versions}."
 
 
+# Each part of the pages: what writes it, and the cases that it reads.
+CPU_PARTS = {
+    "headline": (headline, HEADLINE_CASES),
+    "pyramids": (pyramids, "pyramid"),
+    "single": (single, "pyramid"),
+    "loss": (loss, "loss"),
+    "variants": (variants, "variant"),
+    "parzen": (parzen, "parzen|mean_and|nearest|few_"),
+    "streaming": (streaming, "conditional|memory"),
+    "models": (models, "training|outside|sampling"),
+    "breadth": (breadth, "breadth|command"),
+    "start": (start, "start"),
+}
+GPU_PARTS = {
+    "gpu_headline": (headline, HEADLINE_CASES),
+    "gpu_pyramids": (gpu_pyramids, "pyr_|laplacian"),
+    "gpu_parzen": (gpu_parzen, "parzen"),
+    "gpu_models": (gpu_models, "training|sampling"),
+}
+
+
+def written(parts: dict[str, Any], measured: list[results.Measured]) -> tuple[str, dict[str, str]]:
+    """The machine of the first part, and each part's text. A part from another machine names it."""
+    texts, usual = {}, ""
+    for name, (write, pattern) in parts.items():
+        about, cases = results.of_one_machine(measured, pattern)
+        usual = usual or machine(about)
+        texts[name] = write(cases) + ("" if machine(about) == usual else f"\n\nMeasured on {machine(about)}")
+    return usual, texts
+
+
 def main() -> None:
-    cpu, gpu = (json.loads((ROOT / "benches" / name).read_text()) for name in ("results.json", "results-gpu.json"))
-    on_cpu = (pyramids, single, loss, variants, parzen, streaming, models, breadth, start)
-    parts = {make.__name__: make(cpu["cases"]) for make in on_cpu}
-    parts |= {make.__name__: make(gpu["cases"]) for make in (gpu_pyramids, gpu_parzen, gpu_models)}
-    parts |= {"machine": machine(cpu["machine"]), "gpu_machine": machine(gpu["machine"])}
-    parts["headline"] = headline(cpu["cases"], gpu["cases"])
-    chart(cpu["cases"], gpu["cases"], ROOT / "docs" / "images" / "speed.png")
+    cpu, gpu = (results.read(ROOT / "benches" / name) for name in ("results.json", "results-gpu.json"))
+    (cpu_machine, cpu_parts), (gpu_machine, gpu_parts) = written(CPU_PARTS, cpu), written(GPU_PARTS, gpu)
+    parts = cpu_parts | gpu_parts | {"machine": cpu_machine, "gpu_machine": gpu_machine}
+    on_cpu, on_gpu = (results.of_one_machine(measured, HEADLINE_CASES) for measured in (cpu, gpu))
+    by_hardware = {f"{on_cpu.machine['threads']} CPU cores": on_cpu.cases, on_gpu.machine["gpu"]: on_gpu.cases}
+    chart(by_hardware, ROOT / "docs" / "images" / "speed.png")
     for page in (ROOT / "docs" / "benchmarks.md", ROOT / "README.md"):
         marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.S)
         page.write_text(marked.sub(lambda m: f"{m[1]}{parts[m[2]]}\n{m[3]}", page.read_text()))

@@ -1,0 +1,67 @@
+"""The benchmarks' own machinery, and that their rivals do the job that we do. Nothing here depends on a time."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import parzen_peers
+import pyramid_peers
+import pytest
+import results
+import tables
+import torch
+from torch.testing import assert_close
+
+import lapgan_fast as lf
+
+BENCHES = Path(__file__).resolve().parents[1] / "benches"
+
+
+def test_a_figure_stays_with_its_machine_and_no_table_mixes_machines(tmp_path):
+    path, old, new = tmp_path / "results.json", {"cpu": "old"}, {"cpu": "new"}
+    for case in ("loss[a]", "loss[b]", "start"):
+        results.add(path, old, case, {"seconds": 1})
+    results.add(path, new, "loss[a]", {"seconds": 2})
+    results.add(path, new, "start", {"seconds": 2})
+    measured = results.read(path)
+    assert results.of_one_machine(measured, "loss") == (old, {"loss[a]": {"seconds": 1}, "loss[b]": {"seconds": 1}})
+    assert results.of_one_machine(measured, "start") == (new, {"start": {"seconds": 2}})
+    results.add(path, new, "loss[c]", {"seconds": 2})
+    with pytest.raises(ValueError, match="no one machine"):
+        results.of_one_machine(results.read(path), "loss")
+    results.add(path, new, "loss[b]", {"seconds": 2})
+    assert [entry.machine for entry in results.read(path)] == [new]
+
+
+def test_graphs_are_on_both_sides_or_on_neither():
+    case = {"seconds": {"ours": 2, "conv": 20, "ours, in a graph": 1, "conv, in a graph": 3, "copy": 0.1}}
+    assert tables.against_best(case)[3] == "**10.0x**"
+    assert tables.against_best(case, "ours, in a graph")[3] == "**3.0x**"
+
+
+def test_a_slow_case_reaches_pytest_benchmarks_file(tmp_path, monkeypatch):
+    pytest.importorskip("pytest_benchmark")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # The plugin turns itself off in a worker.
+    for name in ("conftest.py", "race.py", "results.py"):
+        shutil.copy(BENCHES / name, tmp_path)
+    case = "import time\ndef test_slow(compare): compare({'ours': lambda: time.sleep(0.51)}, rounds=1, warm_up=False)"
+    (tmp_path / "test_slow.py").write_text(case)
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "--benchmark-json=saved.json"], cwd=tmp_path, check=True)
+    assert [found["name"] for found in json.loads((tmp_path / "saved.json").read_text())["benchmarks"]] == ["test_slow"]
+
+
+def test_the_dense_rival_computes_what_we_do():
+    x, other, mask = torch.rand(3, 2, 3, 21, 30)
+    peer, weights, mask = pyramid_peers.DenseProducts(x, 2), torch.rand(3), (mask - 0.3).clamp(min=0)
+    assert_close(peer.laplacian_pyramid(x), lf.laplacian_pyramid(x, 2))
+    assert_close(peer.blend(x, other, mask), lf.blend([x, other], [mask, 1 - mask], 2))
+    assert_close(
+        peer.laplacian_loss(x, other, weights, mask), lf.laplacian_loss(x, other, 2, weights=weights, mask=mask)
+    )
+
+
+def test_the_numpy_rival_finds_the_neighbours_that_we_do():
+    x, y = torch.rand(20, 5), torch.rand(300, 5)
+    assert torch.equal(parzen_peers.numpy_nearest(x, y, 3), lf.nearest(x, y, 3)[1])
