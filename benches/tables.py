@@ -141,6 +141,18 @@ def models(cases: Cases) -> str:
     )
 
 
+def folders(cases: Cases) -> str:
+    rows = [
+        [
+            f"{case['pictures']:,} {name.removeprefix('folder[')[:-1]}",
+            *ratios(case, ["ImageFolder", "ImageFolder, tuned"]),
+            duration(case["seconds"]["ours, cached"]),
+        ]
+        for name, case in cases.items()
+    ]
+    return table(["folder", "ours", "against ImageFolder", "against tuned ImageFolder", "ours from the cache"], rows)
+
+
 def breadth(cases: Cases) -> str:
     sizes, rows = ("small", "large", "ten times"), []
     for name in cases:
@@ -270,6 +282,7 @@ CPU_PARTS = {
     "parzen": (parzen, "parzen|mean_and|nearest|few_"),
     "streaming": (streaming, "conditional|memory"),
     "models": (models, "training|outside|sampling"),
+    "folders": (folders, "folder"),
     "breadth": (breadth, "breadth|command"),
     "start": (start, "start"),
 }

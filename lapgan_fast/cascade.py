@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lapgan_fast import nets
+from lapgan_fast import limits, nets, terminal
 from lapgan_fast.config import Config
 from lapgan_fast.data.images import centre_crop
 from lapgan_fast.nets.inference import for_sampling, uses_bfloat16
@@ -16,6 +16,8 @@ from lapgan_fast.pixels import unit_images
 from lapgan_fast.pyramid.ops import gaussian_pyramid, pyr_up
 
 Labels = int | str | Sequence[int | str] | Tensor | np.ndarray | None
+
+_COPIES_OF_A_PATH = 3  # held at once: its images, their stack, and the caller's conversion of that
 
 
 def derived_seed(*keys: int) -> int:
@@ -83,6 +85,10 @@ class Cascade(nn.Module):
         return 16 * block if self.device.type == "cuda" else block
 
     @property
+    def _image_bytes(self) -> int:
+        return 4 * self.config.channels * self.config.crop[0] * self.config.crop[1]
+
+    @property
     def classes(self) -> tuple[str, ...]:
         return self.config.classes
 
@@ -115,38 +121,46 @@ class Cascade(nn.Module):
         return self._collect(len(coarse), self.stream(len(coarse), labels, seed, coarse))
 
     def stream(
-        self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None
+        self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None, draws: int = 1
     ) -> Iterator[Tensor]:
-        """As `sample` or `refine`, a block at a time, so that any n fits in memory."""
-        return (stages[0] for stages in self.stages(n, labels, seed, coarse))
+        """As `sample` or `refine`, a block at a time, so that any n fits in memory.
+
+        Each of the `coarse` images is used `draws` times in a row.
+        """
+        return (stages[0] for stages in self.stages(n, labels, seed, coarse, draws))
 
     def stages(
-        self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None
+        self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None, draws: int = 1
     ) -> Iterator[list[Tensor]]:
         """As `stream`, with the images of every level, fine to coarse, down to the given ones."""
         coarse = None if coarse is None else unit_images(coarse, "coarse")
         given, seed, depth = self._checked_labels(n, labels), _checked_seed(seed), self._depth(coarse)
+        if coarse is not None and n > len(coarse) * draws:
+            raise ValueError(f"{len(coarse)} coarse images, {draws} time(s) each, do not make {n}")
         generate = self._generator()
         for start, size in self._blocks(n):
             noises, chosen = self._draw(seed, start, size, depth)
             if given is not None:
-                chosen = self._filled(given[start:], size)
-            low = None if coarse is None else self._filled(coarse[start:], size).float()
+                chosen = self._block_of(given, start, size)
+            low = None if coarse is None else self._block_of(coarse, start, size, draws).float()
             yield [stage[: n - start] for stage in generate(noises, chosen, low) + ([] if low is None else [low])]
 
     def interpolate(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Tensor:
         """[n, steps, C, H, W]: row i goes from the noise of image i of this seed to that of image i of the next."""
+        limits.require_memory(2 * n * steps * self._image_bytes, self.device, f"{n * steps:,} images", "use `paths`")
         return torch.cat(list(self.paths(n, steps, labels, seed)))
 
     def paths(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Iterator[Tensor]:
         """As `interpolate`, a block of rows at a time."""
         if n < 1 or steps < 2:
             raise ValueError(f"an interpolation needs at least one row and two steps, not {n} and {steps}")
+        held = _COPIES_OF_A_PATH * min(n, self.block) * steps * self._image_bytes
+        limits.require_memory(held, self.device, f"paths of {steps:,} steps", "take fewer steps")
         given, seed, generate = self._checked_labels(n, labels), _checked_seed(seed), self._generator()
         for start, size in self._blocks(n):
             (first, chosen), (last, _) = (self._draw(s, start, size, len(self.levels)) for s in (seed, seed + 1))
             count = min(size, n - start)
-            chosen = chosen if given is None else self._filled(given[start:], size)
+            chosen = chosen if given is None else self._block_of(given, start, size)
             # Around a circle, not along a line, so that the noise keeps its variance.
             path = [
                 [angle.cos() * a[:count] + angle.sin() * b[:count] for a, b in zip(first, last)]
@@ -183,11 +197,13 @@ class Cascade(nn.Module):
         counts = torch.tensor(self.config.class_counts, dtype=torch.float32).to(self.device, non_blocking=True)
         return noises, torch.multinomial(counts, size, replacement=True, generator=source(0))
 
-    def _filled(self, values: Tensor, size: int) -> Tensor:
-        """The first `size` values, with the last repeated if there are too few."""
-        return values[torch.arange(size, device=values.device).clamp(max=len(values) - 1)].to(self.device)
+    def _block_of(self, values: Tensor, start: int, size: int, repeats: int = 1) -> Tensor:
+        """The values of a block's images, where each value serves `repeats` images. The last fills up a short block."""
+        positions = torch.arange(start, start + size, device=values.device) // repeats
+        return values[positions.clamp(max=len(values) - 1)].to(self.device)
 
     def _collect(self, n: int, blocks: Iterator[Tensor]) -> Tensor:
+        limits.require_memory(n * self._image_bytes, self.device, f"{n:,} images", "use `stream`")
         images = torch.empty(max(n, 0), self.config.channels, *self.config.crop, device=self.device)
         for block, (start, size) in zip(blocks, self._blocks(n)):
             images[start : start + size] = block
@@ -206,6 +222,14 @@ class Cascade(nn.Module):
             )
         return shapes.index(tuple(coarse.shape[1:])) + 1
 
+    def _class_positions(self) -> dict[int | str, int]:
+        """Where classes are named by numbers, a number means the class of that name. Otherwise it is a position."""
+        by_name: dict[int | str, int] = {name: position for position, name in enumerate(self.classes)}
+        numbered = [name for name in self.classes if name.removeprefix("-").isdecimal()]
+        if not numbered:
+            return by_name | {position: position for position in range(len(self.classes))}
+        return by_name | {int(name): by_name[name] for name in sorted(numbered, key=len, reverse=True)}
+
     def _checked_labels(self, n: int, labels: Any) -> Tensor | None:
         if n < 0:
             raise ValueError(f"n must not be negative, not {n}")
@@ -215,11 +239,14 @@ class Cascade(nn.Module):
             raise ValueError("this model has no classes")
         values = labels.tolist() if hasattr(labels, "tolist") else labels
         single = isinstance(values, (int, str, float))
-        numbers = {key: number for number, name in enumerate(self.classes) for key in (name, number)}
+        positions = self._class_positions()
         try:
-            found = [numbers[value] for value in ([values] if single else values)]
+            found = [positions[value] for value in ([values] if single else values)]
         except KeyError as error:
-            raise ValueError(f"there is no class {error}; the classes are {', '.join(self.classes)}") from None
+            known = terminal.some_of(self.classes, 100)
+            raise ValueError(f"there is no class {error}; the classes are {known}") from None
+        if untrained := [self.classes[position] for position in set(found) if not self.config.class_counts[position]]:
+            raise ValueError(f"the model was trained on no image of {terminal.some_of(untrained)}")
         if not single and len(found) != n:
             raise ValueError(f"labels must be one class or {n}, not {len(found)}")
         return torch.tensor(found, dtype=torch.int64).expand(n)

@@ -147,6 +147,8 @@ class Layers:
         }
         self.settings = validated(Settings, own, "settings")
         self.level(0, 2), self.level(1, 2)  # A typo should not wait for the data to load.
+        if self.settings.size:  # Nor should a size that no cascade can have.
+            self.resolve((3, *self.settings.size), classes=[], class_counts=[], training_images=1, fingerprint="")
 
     def level(self, index: int, count: int) -> LevelSettings:
         values: Table = {}

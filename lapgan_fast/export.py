@@ -1,7 +1,6 @@
 """Images out: grids, strips, arrays and folders."""
 
 import math
-import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from lapgan_fast import files
+from lapgan_fast import files, limits
 
 GRID_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 MAX_GRID_PIXELS = 2**25
@@ -46,19 +45,25 @@ def save_picture(picture: Image.Image, path: Path) -> None:
         picture.save(partial)
 
 
-def save(blocks: Iterable[Tensor], shape: tuple[int, int, int, int], path: Path, columns: int | None = None) -> None:
-    """Write images of `shape` [N, C, H, W] as a grid, a .npy or a folder, by the suffix. Only a grid is held whole."""
+def check_room(shape: tuple[int, int, int, int], path: Path) -> None:
+    """Raise unless `save` can write images of this shape there."""
     (count, channels, height, width), suffix = shape, path.suffix.lower()
     if suffix not in (*GRID_SUFFIXES, ".npy", "") and not path.is_dir():
         raise ValueError(f"{path} must end in {', '.join(GRID_SUFFIXES)} or .npy, or be a folder")
     if suffix in GRID_SUFFIXES and count * height * width > MAX_GRID_PIXELS:
         raise ValueError(f"{count} images are too many for one grid; write a .npy or a folder")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    limits.require_disk(count * channels * height * width, path, f"{count:,} images")
+
+
+def save(blocks: Iterable[Tensor], shape: tuple[int, int, int, int], path: Path, columns: int | None = None) -> None:
+    """Write images of `shape` [N, C, H, W] as a grid, a .npy or a folder, by the suffix. Only a grid is held whole."""
+    (count, channels, height, width), suffix = shape, path.suffix.lower()
+    check_room(shape, path)
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     if suffix in GRID_SUFFIXES:
         save_picture(grid(torch.cat([block.cpu() for block in blocks]), columns), path)
         return
-    if count * channels * height * width > shutil.disk_usage(path.parent).free:
-        raise OSError(f"{count} images do not fit on the disk of {path}")
     if suffix == ".npy":
         header = {"descr": "|u1", "fortran_order": False, "shape": (count, height, width, channels)}
         with files.replacing(path) as partial, partial.open("wb") as file:
@@ -70,4 +75,5 @@ def save(blocks: Iterable[Tensor], shape: tuple[int, int, int, int], path: Path,
         raise FileExistsError(f"{path} is not an empty folder, and new samples would mix with what it holds")
     path.mkdir(exist_ok=True)
     for number, pixels in enumerate(image for block in blocks for image in to_bytes(block)):
-        to_picture(pixels).save(path / f"{number:0{len(str(count - 1))}}.png")
+        with files.writing(name := path / f"{number:0{len(str(count - 1))}}.png"):
+            to_picture(pixels).save(name)

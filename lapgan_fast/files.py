@@ -1,27 +1,50 @@
-"""Writing files so that a crash or a full disk leaves the old one whole."""
+"""Writing files so that a crash or a full disk leaves the old one whole, and an error says which file it was."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
+PARTIAL_PATTERN = ".*.partial*"  # matches what a killed writer leaves behind
+
+
+class WriteError(OSError):
+    """Its message names the file."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's errors from a write, such as a full disk, do not name the file."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(f"cannot write {path} ({error.strerror or error})") from error
+
+
+def partial_path(path: Path) -> Path:
+    """A hidden name beside `path`, with its suffix, that no other writer has."""
+    return path.with_name(f".{secrets.token_hex(8)}.partial{path.suffix}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden path with the same suffix to write to, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.stem}.partial{path.suffix}")
-    try:
-        yield partial
-        _flush(partial)
-        partial.replace(path)
-        _flush(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Yields a path to write to, which then takes the place of `path`."""
+    partial = partial_path(path)
+    with writing(path):
+        try:
+            yield partial
+            flush(partial)
+            partial.replace(path)
+            flush(path.parent)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Returns once the file, or the folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -31,11 +54,4 @@ def _flush(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
-def cache_folder(purpose: str) -> Path:
-    """Where decoded images, downloads and features are kept. Anything in it can be deleted."""
-    folder = Path(os.environ.get("LAPGAN_CACHE") or platformdirs.user_cache_dir("lapgan_fast")) / purpose
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # for file names that are not UTF-8

@@ -50,6 +50,8 @@ class Run:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         self.record = self.folder / "run.json"
+        self.manifest = self.folder / "images.npz"
+        self.retraining = self.folder / "retraining.json"  # exists while a retraining is unfinished
 
     def checkpoint(self, index: int) -> Path:
         return self.folder / f"level-{index}.safetensors"
@@ -82,7 +84,7 @@ class Run:
             with files.replacing(path) as partial:
                 partial.write_bytes(safetensors.torch.save(packed, {"lapgan_fast": metadata}))
         except OSError as error:
-            raise OSError(f"cannot write {path} ({error.strerror}); the last checkpoint is intact") from error
+            raise OSError(f"{error}; the last checkpoint is intact") from error
 
     def restore(self, index: int, only_sampled: bool = False) -> tuple[dict[str, dict[str, Tensor]], Progress]:
         """A checkpoint's tensors, grouped by the first part of their names."""
@@ -92,7 +94,8 @@ class Run:
                 f"level {index} of {self.folder} is not trained yet; run the training command again"
             )
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            # By its descriptor, because safetensors refuses a path that is not UTF-8.
+            with path.open("rb") as opened, safetensors.safe_open(f"/dev/fd/{opened.fileno()}", "pt") as file:
                 fields = json.loads(file.metadata()["lapgan_fast"])
                 _check_format(fields.pop("format"), path)
                 progress = Progress(**fields)

@@ -29,7 +29,7 @@ Data = Annotated[str | None, Option(help="The real images. By default, those tha
 Size = Annotated[str | None, Option(metavar="N|HxW", help="Scale and centre-crop the images to this size.")]
 Layout = Annotated[str | None, Option(help="NHWC or NCHW, for an array that could be either.")]
 Range = Annotated[
-    tuple[float, float] | None, Option(metavar="BLACK WHITE", help="For an array that is neither 0..255 nor in [0, 1].")
+    tuple[float, float] | None, Option(metavar="BLACK WHITE", help="The stored values of black and white.")
 ]
 Device = Annotated[str | None, Option(help="A torch device. By default, the GPU if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -52,7 +52,9 @@ def _hints(*given: Any) -> Any:
 @app.command()
 def train(
     out: Annotated[Path, Option(help="The run folder. The same command resumes it.")],
-    data: Annotated[str, Argument(help="A folder, an archive, an array, or digits, cifar10 or stl10.")] = "digits",
+    data: Annotated[
+        str | None, Argument(help="A folder, an archive, an array, or digits, cifar10 or stl10. A run knows its own.")
+    ] = None,
     preset: Annotated[
         str, Option(help="default, large, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")
     ] = "default",
@@ -66,6 +68,7 @@ def train(
     config: Annotated[Path | None, Option(help="A TOML file of settings that override the preset.")] = None,
     level: Annotated[list[int] | None, Option(help="Train only this level; 0 is the finest. Repeatable.")] = None,
     retrain: Annotated[bool, Option("--retrain", help="Start the given levels afresh.")] = False,
+    accept_data: Annotated[bool, Option("--accept-data", help="Resume although the data has changed.")] = False,
     checkpoint_seconds: Annotated[float, Option(min=0, help="The time between checkpoints.")] = 30,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard events.")] = False,
     layout: Layout = None,
@@ -83,6 +86,7 @@ def train(
         {"conditional": False} if unconditional else {}
     )
     import lapgan_fast
+    from lapgan_fast import terminal
 
     cascade = lapgan_fast.train(
         data,
@@ -92,6 +96,7 @@ def train(
         steps=steps,
         levels=level or None,
         retrain=retrain,
+        accept_data=accept_data,
         config=config,
         layout=layout,
         pixel_range=pixel_range,
@@ -101,7 +106,9 @@ def train(
         **settings,
     )
     if os.environ.get("RANK", "0") == "0":
-        print(f"{out} has levels still to train" if cascade is None else f"Trained {out}; see {out / 'samples.png'}")
+        terminal.result(
+            f"{out} has levels still to train" if cascade is None else f"Trained {out}; see {out / 'samples.png'}"
+        )
 
 
 @app.command()
@@ -150,10 +157,11 @@ def evaluate(
 ) -> None:
     """Compare runs, beside controls: likelihoods, sliced Wasserstein distance, memorisation and FID."""
     import lapgan_fast
-    from lapgan_fast import files
+    from lapgan_fast import files, outputs
     from lapgan_fast.evaluation import report
 
     if html is not None:
+        outputs.check(html, [data], runs)
         html.parent.mkdir(parents=True, exist_ok=True)
     comparison = lapgan_fast.evaluate(
         runs,
@@ -243,12 +251,18 @@ def info(check: Annotated[bool, Option("--check", help="Compare each back end wi
     raise typer.Exit(0 if info(check) else 1)
 
 
+def _one_line(message: object) -> str:
+    from lapgan_fast.terminal import printable
+
+    return printable(" ".join(str(message).split("\n")))
+
+
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {_one_line(message)}\n"
     try:
         app(prog_name="lapgan-fast")
     except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"Error: {' '.join(str(error).splitlines())}")
+        sys.exit(f"Error: {_one_line(error)}")
     except ModuleNotFoundError as error:
         if (extra := EXTRAS.get((error.name or "").split(".")[0])) is None:
             raise

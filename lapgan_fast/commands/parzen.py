@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapgan_fast import files, runs, terminal
+from lapgan_fast import files, outputs, runs, terminal
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.images import Images, spread_indices
 from lapgan_fast.data.loader import load_images
@@ -37,10 +37,10 @@ def parzen(
     """`paths` has the samples, the queries and perhaps the validation images."""
     if sigma is not None and "validation" in paths:
         raise ValueError("give --sigma or --validation, not both")
-    if out is not None and (
-        out.suffix != ".npy" or any(out.resolve() == Path(path).resolve() for path in paths.values())
-    ):
-        raise ValueError(f"--out must be a .npy other than the inputs, not {out}")
+    if out is not None:
+        if out.suffix != ".npy":
+            raise ValueError(f"--out must be a .npy, not {out}")
+        outputs.check(out, paths.values())
     device, splits = (
         runs.default_device(device_name),
         {"samples": "train", "queries": "test", "validation": "validation"},
@@ -58,7 +58,8 @@ def parzen(
     # Bytes are scored as they lie on disk, and the result is moved to the scale of [0, 1].
     as_bytes = all(images.pixels.dtype == np.uint8 and images.range == (0, 255) for images in sets.values())
     white, samples, queries = 255 if as_bytes else 1, sets["samples"], sets["queries"]
-    if as_bytes or (samples.pixels.dtype.kind == "f" and samples.range == (0, 1) and samples.pixels.flags.c_contiguous):
+    as_floats = samples.pixels.dtype.kind == "f" and samples.range == (0, 1) and samples.pixels.flags.c_contiguous
+    if (as_bytes or as_floats) and samples.chosen is None:
         estimator = Parzen(inputs.tensor(samples.pixels, "samples").to(device))
     else:
         estimator = Parzen(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapgan_fast import export, runs, terminal
+from lapgan_fast import export, outputs, runs, terminal
 from lapgan_fast.cascade import Cascade
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.loader import load_images
@@ -41,23 +41,26 @@ def sample(
 ) -> None:
     if interpolate and (strip or source):
         raise ValueError("--interpolate cannot be combined with --strip or --from")
+    outputs.check(out, [source], [run] if run else [])
     cascade = runs.load(run, device=device)
     config = cascade.config
     chosen = int(label) if label and label.isdecimal() and label not in cascade.classes else label
     seed = int(torch.randint(2**31, ())) if seed is None else seed
     coarse, columns = None, None
     if source is not None:
-        coarse = _coarse_images(cascade, source, hints, n).repeat_interleave(draws, 0)
-        n, columns = len(coarse), draws if draws > 1 else None
+        coarse = _coarse_images(cascade, source, hints, n)
+        n, columns = len(coarse) * draws, draws if draws > 1 else None
     n = n or (8 if strip or interpolate else 64)
 
-    blocks: Iterator[Tensor] = cascade.stream(n, chosen, seed, coarse)
+    blocks: Iterator[Tensor] = cascade.stream(n, chosen, seed, coarse, draws)
     if interpolate:
         blocks, columns = (rows.flatten(0, 1) for rows in cascade.paths(n, interpolate, chosen, seed)), interpolate
         n *= columns
     elif strip:
-        blocks = (export.side_by_side(stages[::-1]).flatten(0, 1) for stages in cascade.stages(n, chosen, seed, coarse))
+        blocks = (
+            export.side_by_side(stages[::-1]).flatten(0, 1) for stages in cascade.stages(n, chosen, seed, coarse, draws)
+        )
         columns = len(cascade.levels) if coarse is None else 2 + config.sizes.index(tuple(coarse.shape[2:]))
         n *= columns
     export.save(terminal.track_rows(blocks, "Sampling", n), (n, config.channels, *config.crop), out, columns)
-    print(f"Wrote {n} images to {out} (seed {seed})")
+    terminal.result(f"Wrote {n} images to {out} (seed {seed})")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lapgan_fast import terminal
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.study import results, stimuli
 
@@ -22,6 +23,6 @@ def serve(runs: list[Path], data: str | None, out: Path, port: int, trials: int,
 
 def report(folder: Path) -> None:
     count = results.write(folder)
-    print(
+    terminal.result(
         f"Wrote {folder / 'report.html'} and answers.csv, from {count} answers" if count else "There are no answers yet"
     )

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lapgan_fast.data.images import Found, Images
+from lapgan_fast.data.images import UNLABELLED, Images
+from lapgan_fast.data.splits import Found
 
 LAYOUTS = {"NHWC": (0, 1, 2, 3), "NCHW": (0, 2, 3, 1)}
 _CHANNELS = (1, 3, 4)
@@ -27,7 +28,7 @@ _NPZ_NAMES = {
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of an array."""
+    """What the user says of the data."""
 
     layout: str | None = None
     pixel_range: tuple[float, float] | None = None
@@ -90,6 +91,16 @@ def numbered(labels: dict[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
     arrays = {split: v.ravel().astype(int) if v.dtype.kind in "bf" else v.ravel() for split, v in arrays.items()}
     classes = np.unique(np.concatenate(list(arrays.values()))) if arrays else np.array([])
     return {split: np.searchsorted(classes, values) for split, values in arrays.items()}, classes.astype(str).tolist()
+
+
+def numbered_with_gaps(labels: dict[str, list[Any]]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """As `numbered`, with UNLABELLED for each label that is None."""
+    given = {split: [label for label in values if label is not None] for split, values in labels.items()}
+    numbers, classes = numbered({split: values for split, values in given.items() if values})
+    result = {split: np.full(len(values), UNLABELLED) for split, values in labels.items()}
+    for split in numbers:
+        result[split][[label is not None for label in labels[split]]] = numbers[split]
+    return result, classes
 
 
 def from_arrays(splits: dict[str, tuple[Any, Any]], hints: Hints, name: str) -> Found:

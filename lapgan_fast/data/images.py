@@ -1,8 +1,10 @@
-"""A set of images, and the splits of a data set."""
+"""A set of images."""
 
+import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 Size = tuple[int, int]
 
-MOST_HELD_OUT = 5000
+UNLABELLED = -1
 # A position that never changes, such as a white border, must not divide by zero.
 LEAST_DEVIATION = 0.02
 
@@ -18,6 +20,11 @@ LEAST_DEVIATION = 0.02
 def centre_crop(images: Tensor, size: Sequence[int]) -> Tensor:
     top, left = (images.shape[-2] - size[0]) // 2, (images.shape[-1] - size[1]) // 2
     return images[..., top : top + size[0], left : left + size[1]]
+
+
+def image_hash(pixels: bytes | memoryview) -> int:
+    """64 bits, of one image's uint8 pixels [H, W, C]."""
+    return int.from_bytes(hashlib.sha256(pixels).digest()[:8], "little")
 
 
 def spread_indices(total: int, count: int) -> np.ndarray:
@@ -37,6 +44,8 @@ class Images:
     labels: np.ndarray | None = None  # [N], positions in the data set's classes
     range: tuple[float, float] = (0, 255)  # the values of black and of white
     chosen: np.ndarray | None = None  # the rows that belong to this set, if not all do
+    file_names: Sequence[str] | None = None  # [N], below the source's folder
+    known_hashes: np.ndarray | None = None  # [N], if they were taken while decoding
 
     def __len__(self) -> int:
         return len(self.pixels if self.chosen is None else self.chosen)
@@ -51,6 +60,35 @@ class Images:
 
     def subset(self, index: np.ndarray) -> "Images":
         return replace(self, chosen=index if self.chosen is None else self.chosen[index])
+
+    def part(self, rows: np.ndarray) -> "Images":
+        """As `subset`, for rising rows of a whole set. If they are adjacent, `pixels` has only them."""
+        if rows[-1] - rows[0] + 1 != len(rows):
+            return self.subset(rows)
+        span = slice(rows[0], rows[-1] + 1)
+        fields: dict[str, Any] = {
+            name: getattr(self, name) for name in ("pixels", "labels", "file_names", "known_hashes")
+        }
+        return replace(self, **{name: values[span] for name, values in fields.items() if values is not None})
+
+    def names(self) -> list[str]:
+        """For messages: each image's file, or else its position in the source."""
+        rows = np.arange(len(self.pixels))[self.rows(slice(None))].tolist()
+        return [f"image {row}" if self.file_names is None else self.file_names[row] for row in rows]
+
+    @functools.cached_property
+    def hashes(self) -> np.ndarray:
+        """[n] uint64. Images that are equal as bytes have equal hashes, however they are stored."""
+        if self.known_hashes is not None:
+            return self.known_hashes[self.rows(slice(None))]
+        images = (image for part in self.parts() for image in self.as_bytes(part))
+        return np.fromiter((image_hash(image.data) for image in images), np.uint64, len(self))
+
+    def as_bytes(self, index: np.ndarray | slice) -> np.ndarray:
+        """uint8 [n, H, W, C], with white at 255."""
+        if self.pixels.dtype == np.uint8 and self.range == (0, 255):
+            return np.ascontiguousarray(self.pixels[self.rows(index)])
+        return self.tensor(index).mul_(255).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous().numpy()
 
     def spread(self, count: int) -> "Images":
         """At most `count` images that stand for the whole set, however it is ordered."""
@@ -94,47 +132,10 @@ class Images:
         return bool((some.diff(dim=3).abs().amax(1) < 0.5 / 255).float().mean() > 1 / 3)
 
     def fingerprint(self) -> str:
-        """Tells data sets apart by their count and a thousand of their images."""
+        """Of the count and a thousand of the images. Runs and studies of format 1 store it, so it must not change."""
         count = min(len(self), 1000)
         some = self.subset(np.arange(count) * len(self) // count)
         digest = hashlib.sha256(str((len(self), self.shape)).encode())
         for part in some.parts():
             digest.update(some.tensor(part).mul(255).round().byte().contiguous().numpy().data)
         return digest.hexdigest()[:16]
-
-
-@dataclass(frozen=True)
-class Found:
-    """The splits that a source has, by the names train, validation and test."""
-
-    splits: dict[str, Images]
-    classes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Data:
-    """Three disjoint splits."""
-
-    train: Images
-    validation: Images
-    test: Images
-    classes: list[str]
-    held_out_by_us: bool  # whether the test images came out of the source's training images
-
-    @staticmethod
-    def split(found: Found) -> "Data":
-        """A missing split is held out of the training images: a tenth, at most 5,000, by a fixed shuffle."""
-        splits = dict(found.splits)
-        if "train" not in splits:
-            raise ValueError(f"the data has no training images, only {' and '.join(splits)}")
-        if "test" not in splits and "validation" in splits:
-            splits["test"] = splits.pop("validation")
-        train, held_out = splits["train"], "test" not in splits
-        order = np.random.RandomState(0).permutation(len(train))  # NumPy keeps this generator's stream fixed.
-        count = max(1, min(len(train) // 10, MOST_HELD_OUT))
-        for name in ("validation", "test"):
-            if name not in splits:
-                splits[name], order = train.subset(order[:count]), order[count:]
-        if len(order) < 2:
-            raise ValueError(f"{len(train)} images are too few to train on and to hold some out")
-        return Data(train.subset(np.sort(order)), splits["validation"], splits["test"], found.classes, held_out)

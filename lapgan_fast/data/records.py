@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,19 +13,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lapgan_fast.data import arrays
-from lapgan_fast.data.folders import SPLIT_NAMES
+from lapgan_fast.data import arrays, folders, trees
 from lapgan_fast.data.pictures import Picture
 from lapgan_fast.data.sources import Source, Split
+from lapgan_fast.data.split_names import split_in
 
-
-def _by_split(paths: list[Path], root: Path) -> dict[str, list[Path]]:
-    """By the last word such as train or val in each path below root."""
-    groups = defaultdict(list)
-    for path in paths:
-        words = re.split(r"[^a-z]+", str(path.relative_to(root.parent)).lower())
-        groups[next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "train")].append(path)
-    return groups
+_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
 
 
 def read_lsun(root: Path, databases: list[Path]) -> Source:
@@ -37,8 +31,8 @@ def read_lsun(root: Path, databases: list[Path]) -> Source:
         except lmdb.Error as error:
             raise ValueError(f"cannot read {error}") from error
 
-    def pictures(folders: list[Path]) -> Iterator[Picture]:
-        for folder in folders:
+    def pictures(members: list[Path]) -> Iterator[Picture]:
+        for folder in members:
             with opened(folder) as database, database.begin() as transaction:
                 for key, value in transaction.cursor():
                     yield Picture(f"record {key.decode(errors='replace')} of {folder}", value)
@@ -46,26 +40,42 @@ def read_lsun(root: Path, databases: list[Path]) -> Source:
     def category(folder: Path) -> str:
         return re.sub(r"(_(train|val|test))?_lmdb$", "", folder.name)
 
-    groups = _by_split(databases, root)
+    groups = defaultdict(list)
+    for folder in databases:
+        groups[split_in(str(folder.relative_to(root.parent))) or "train"].append(folder)
     classes, splits = sorted({category(folder) for folder in groups.get("train", [])}), {}
-    for name, folders in groups.items():
+    for name, members in groups.items():
         counts = []
-        for folder in folders:
+        for folder in members:
             with opened(folder) as database:
                 counts.append(database.stat()["entries"])
-        labelled = len(classes) > 1 and all(category(folder) in classes for folder in folders)
-        labels = np.repeat([classes.index(category(folder)) for folder in folders], counts) if labelled else None
-        splits[name] = Split(functools.partial(pictures, folders), sum(counts), labels)
+        labelled = len(classes) > 1 and all(category(folder) in classes for folder in members)
+        labels = np.repeat([classes.index(category(folder)) for folder in members], counts) if labelled else None
+        splits[name] = Split(functools.partial(pictures, members), sum(counts), labels)
     return Source(splits, classes, (None, 3))
 
 
-def read_parquet(root: Path, paths: list[Path]) -> Source:
+def parquet_splits(tree: trees.Folder, tables: list[trees.Name]) -> dict[str, list[Path]]:
+    """By Hugging Face's rules: shards are named after their split, and otherwise a word in the path gives it.
+
+    Tables of other splits, such as `unlabeled`, are left out if there is a training split.
+    """
+    groups = defaultdict(list)
+    for name in tables:
+        shard = _SHARD.match(name[-1])
+        groups[(shard and split_in(shard[1])) or split_in("/".join(name))].append(name)
+    if "train" in groups:
+        folders.leave_out(groups.pop(None, []), "of other splits than train, validation and test")
+    return {split or "train": tree.watched(names) for split, names in groups.items()}
+
+
+def read_parquet(groups: dict[str, list[Path]]) -> Source:
     import pyarrow
     import pyarrow.parquet
 
     def opened(path: Path) -> Any:
         try:
-            return pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+            return pyarrow.parquet.ParquetFile(pyarrow.OSFile(os.fsencode(path)), buffer_size=2**20, pre_buffer=False)
         except pyarrow.ArrowInvalid as error:
             raise ValueError(f"cannot read {path}: {error}") from error
 
@@ -82,25 +92,27 @@ def read_parquet(root: Path, paths: list[Path]) -> Source:
                     raise ValueError(f"row {row} of {path} holds no image bytes")
                 yield Picture(f"row {row} of {path}", content)
 
-    groups, schema, given = _by_split(paths, root), opened(paths[0]).schema_arrow, {}
+    given, counts = {}, {}
     for name, members in groups.items():
+        counts[name] = sum(opened(path).metadata.num_rows for path in members)
         if all("label" in opened(path).schema_arrow.names for path in members):
             values = [value for path in members for value in opened(path).read(["label"])[0].to_pylist()]
-            if None not in values and -1 not in values:  # These mark a split whose labels are withheld.
-                given[name] = values
-    labels, classes = arrays.numbered(given)
+            given[name] = [None if value == -1 else value for value in values]  # -1 marks a label that is withheld.
+    labels, classes = arrays.numbered_with_gaps(given)
+    schema = opened(next(iter(groups.values()))[0]).schema_arrow
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     names = features.get("label", {}).get("names", [])
     if all(number.isdigit() and int(number) < len(names) for number in classes):
         classes = [names[int(number)] for number in classes]
     return Source(
-        {name: Split(functools.partial(pictures, groups[name]), None, labels.get(name)) for name in groups}, classes
+        {name: Split(functools.partial(pictures, groups[name]), counts[name], labels.get(name)) for name in groups},
+        classes,
     )
 
 
 def _item_picture(image: Any, name: str, hints: arrays.Hints) -> Picture:
     if isinstance(image, Image.Image):
-        return Picture(name, image)
+        return Picture(name, image, hints.pixel_range)
     pixels = arrays.channels_last(arrays.as_numpy(image)[None], hints.layout, name)[0]
     black, white = arrays.value_range(pixels, hints, name, whole=False)
     return Picture(

@@ -1,28 +1,25 @@
-"""Sources that must be decoded, and their decoding into memory-mapped files."""
+"""Sources that must be decoded, and their decoding on all threads."""
 
-import hashlib
 import itertools
-import json
-import os
-import shutil
-import tempfile
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 
-from lapgan_fast import files, terminal
+from lapgan_fast import terminal
 from lapgan_fast.data import pictures
-from lapgan_fast.data.images import Found, Images, Size
-from lapgan_fast.data.pictures import Picture
+from lapgan_fast.data.images import Size
+from lapgan_fast.data.pictures import Picture, UnreadableError
 
-CACHE_FORMAT = 1
 USUAL_SIZE = (64, 64)
 LARGEST_SIDE = 256
+# A thread takes up to this many small pictures at a time, and fewer if they would hold more than these bytes.
+_GROUP_PICTURES, _GROUP_BYTES = 32, 2**23
+
+Shape = tuple[Size | None, int]  # the size that all pictures have, if there is one, and their channels
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Split:
 class Source:
     splits: dict[str, Split]
     classes: list[str] = field(default_factory=list)
-    shape: tuple[Size | None, int] | None = None  # the common size, if any, and the channels, where known unseen
+    shape: Shape | None = None  # where it is known without looking at the pictures
 
 
 @dataclass(frozen=True)
@@ -48,74 +45,53 @@ class Wanted:
     exact: bool = False  # Refuse images of mixed sizes instead of resizing them.
     keep: tuple[Size, ...] = ()  # Sizes that stay, if all the images have one of them.
 
-    def form(self, common: Size | None, channels: int) -> tuple[Size, int]:
+    def form(self, shape: Callable[[], Shape]) -> tuple[Size, int]:
+        """The size and the channels. Finding the pictures' own `shape` reads them all, so it may be skipped."""
+        if self.size and self.channels and not self.keep:
+            return self.size, self.channels
+        common, channels = shape()
         if self.exact and not self.size and not common:
             raise ValueError("the images have different sizes; give one with --size")
         native = common if common and (self.exact or max(common) <= LARGEST_SIDE) else USUAL_SIZE
         return common if common in self.keep else self.size or native, self.channels or channels
 
 
-def _survey(source: Source) -> tuple[Size | None, int]:
+def survey(source: Source) -> Shape:
+    if source.shape:
+        return source.shape
     everything = itertools.chain.from_iterable(split.pictures() for split in source.splits.values())
-    headers = set(map(pictures.header, terminal.track(everything, "Checking images")))
-    sizes = {size for size, _ in headers}
+    with pictures.quietly():
+        headers = {found for found in map(pictures.header, terminal.track(everything, "Checking images")) if found}
+    sizes = {size for size, _ in headers} or {USUAL_SIZE}
     return sizes.pop() if len(sizes) == 1 else None, 3 if any(colour for _, colour in headers) else 1
 
 
-def _decoded(split: Split, size: Size, channels: int) -> Iterator[np.ndarray]:
-    def decode(group: list[Picture]) -> list[np.ndarray]:
-        return [pictures.decode(picture, size, channels) for picture in group]
-
-    remaining, threads = iter(split.pictures()), torch.get_num_threads()
-    with ThreadPoolExecutor(threads) as pool:
-        while batch := list(itertools.islice(remaining, 64 * threads)):
-            for group in pool.map(decode, [batch[start : start + 32] for start in range(0, len(batch), 32)]):
-                yield from group
-
-
-def _write(source: Source, wanted: Wanted, folder: Path, stamp: str) -> None:
-    size, channels = wanted.form(*(source.shape or _survey(source)))
-    for name, split in source.splits.items():
-        with (folder / f"{name}.pixels").open("wb") as file:
-            for pixels in terminal.track(_decoded(split, size, channels), f"Reading {name} images", split.count):
-                file.write(pixels.tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        if split.labels is not None:
-            np.save(folder / f"{name}.npy", split.labels.astype(np.int64))
-    index = {"stamp": stamp, "shape": [*size, channels], "splits": list(source.splits), "classes": source.classes}
-    files.write_text(folder / "index.json", json.dumps(index))
+def _groups(remaining: Iterator[Picture], decoded_bytes: int) -> Iterator[list[Picture]]:
+    group, held = [], 0
+    for picture in remaining:
+        group.append(picture)
+        held += decoded_bytes + (len(picture.content) if isinstance(picture.content, bytes) else 0)
+        if len(group) == _GROUP_PICTURES or held >= _GROUP_BYTES:
+            yield group
+            group, held = [], 0
+    yield group
 
 
-def _open(folder: Path) -> Found:
-    index, splits = json.loads((folder / "index.json").read_bytes()), {}
-    for name in index["splits"]:
-        pixels, labels = folder / f"{name}.pixels", folder / f"{name}.npy"
-        if pixels.stat().st_size:
-            mapped = np.asarray(np.memmap(pixels, np.uint8, "r")).reshape(-1, *index["shape"])
-            splits[name] = Images(mapped, np.load(labels) if labels.exists() else None)
-    return Found(splits, index["classes"])
+def decoded(split: Split, size: Size, channels: int) -> Iterator[np.ndarray | UnreadableError]:
+    """Each picture's pixels [H, W, C] in order, or what is wrong with it."""
 
+    def attempt(picture: Picture) -> np.ndarray | UnreadableError:
+        try:
+            return pictures.decode(picture, size, channels)
+        except UnreadableError as error:
+            return error.with_traceback(None)
 
-def decode_once(source: Source, wanted: Wanted) -> Found:
-    """For sources that have no files to tell whether they changed. The map outlives its folder."""
-    with tempfile.TemporaryDirectory(dir=files.cache_folder("images")) as folder:
-        _write(source, wanted, Path(folder), "")
-        return _open(Path(folder))
-
-
-def decode_cached(read: Callable[[], Source], wanted: Wanted, key: str, watched: list[Path]) -> Found:
-    """Decodes again only if a watched file was added, removed or changed."""
-    digest = hashlib.sha256(str(CACHE_FORMAT).encode())
-    for path in watched:
-        status = path.stat()
-        digest.update(repr((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    folder = files.cache_folder("images") / hashlib.sha256(repr((key, wanted)).encode()).hexdigest()[:24]
-    with FileLock(f"{folder}.lock"):
-        index = folder / "index.json"
-        if not index.exists() or json.loads(index.read_bytes())["stamp"] != digest.hexdigest():
-            source = read()
-            shutil.rmtree(folder, ignore_errors=True)  # Unlinking leaves other processes' maps valid.
-            folder.mkdir()
-            _write(source, wanted, folder, digest.hexdigest())
-        return _open(folder)
+    groups, threads = _groups(iter(split.pictures()), math.prod(size) * channels), torch.get_num_threads()
+    with pictures.quietly(), ThreadPoolExecutor(threads) as pool:
+        queue = []
+        for group in groups:
+            queue.append(pool.submit(list, map(attempt, group)))
+            if len(queue) > 2 * threads:
+                yield from queue.pop(0).result()
+        for future in queue:
+            yield from future.result()

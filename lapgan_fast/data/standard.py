@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from lapgan_fast import files
+from lapgan_fast import cache
 from lapgan_fast.data.pictures import Picture
 from lapgan_fast.data.sources import Source, Split
 
@@ -28,7 +28,7 @@ def download(name: str) -> Path:
     import pooch
 
     url, md5 = DOWNLOADS[name]
-    target = files.cache_folder("downloads") / url.rsplit("/", 1)[1]
+    target = cache.folder("downloads") / url.rsplit("/", 1)[1]
     try:
         pooch.retrieve(url, f"md5:{md5}", target.name, target.parent, progressbar=True)
     except (OSError, ValueError) as error:
@@ -179,5 +179,5 @@ def _stl(members: Members, labelled: bool) -> Source:
 def read(path: Path, labelled: bool) -> Source:
     members = Members(path)
     if not any(marker in members.entries for marker in MARKERS):
-        raise ValueError(f"{path} is neither CIFAR-10 nor STL-10; unpack an archive of pictures first")
+        raise ValueError(f"{path} is neither CIFAR-10 nor STL-10; unpack it, or give its pictures as a zip")
     return _stl(members, labelled) if "train_X.bin" in members.entries else _cifar(members)

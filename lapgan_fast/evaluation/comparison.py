@@ -1,20 +1,21 @@
 """`lf.evaluate`: several runs and the controls, under the same estimators and on the same images."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lapgan_fast import export, runs, terminal
+from lapgan_fast import export, limits, run_data, runs, terminal
 from lapgan_fast.cascade import Cascade
 from lapgan_fast.config import Config
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.data.images import Data, Images, centre_crop, spread_indices
-from lapgan_fast.data.loader import load_data
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.images import Images, centre_crop, spread_indices
+from lapgan_fast.data.splits import Data
 from lapgan_fast.evaluation import features
 from lapgan_fast.evaluation.likelihood import flat_on_any_scale, multiscale_on_any_scale
 from lapgan_fast.evaluation.memorisation import Memorisation, memorisation
@@ -26,33 +27,14 @@ from lapgan_fast.pyramid.ops import gaussian_pyramid
 FORMAT = 1
 # Counts for images of up to 3x32x32. Larger images get fewer, in proportion, unless a count is given.
 COUNTS = {"samples": 50_000, "test": 10_000, "validation": 1000, "multiscale_test": 1000, "compared": 2000}
+# Each draw is a pass through a generator. Two cores take about an hour for ten million small ones.
+MOST_DRAWS, MOST_DRAWS_IN_ALL = 10_000, 10_000_000
 
 
 @dataclass
 class Comparison:
     scores: dict[str, Any]  # as --json prints them
     pictures: dict[str, dict[str, Any]] = field(default_factory=dict)  # by run, then by caption
-
-
-def data_of(folders: Sequence[Any], configs: Sequence[Config], data: Any, hints: Hints) -> Data:
-    """The data that the runs are judged on, split as it was in training."""
-    first, origin = configs[0], runs.Run(folders[0]).read()[1]
-    if any((config.size, config.channels) != (first.size, first.channels) for config in configs):
-        found = ", ".join(f"{config.channels}x{config.size[0]}x{config.size[1]}" for config in configs)
-        raise ValueError(f"runs can be compared only on images of one shape, not {found}")
-    if data is None and not origin.get("source"):
-        raise ValueError(f"{folders[0]} was trained on an array or a Dataset; give the data")
-    if hints == Hints() and data is None:
-        hints = Hints(origin.get("layout"), origin.get("pixel_range") and tuple(origin["pixel_range"]))
-    loaded = load_data(
-        origin["source"] if data is None else data, Wanted(first.size, first.channels), hints, first.conditional
-    )
-    if loaded.held_out_by_us and any(config.fingerprint != loaded.train.fingerprint() for config in configs):
-        raise ValueError(
-            "the data has no test split of its own and differs from what a run was trained on, "
-            "so the images held out now may have been training images"
-        )
-    return loaded
 
 
 def common_crop(configs: Sequence[Config]) -> tuple[int, int]:
@@ -203,10 +185,11 @@ def evaluate(
         raise ValueError("evaluate needs at least one run, and counts of at least one")
     cascades = [runs.load(folder, device=device, generator=generator) for folder in folders]
     configs = [cascade.config for cascade in cascades]
-    loaded, crop = data_of(folders, configs, data, Hints(layout, pixel_range)), common_crop(configs)
+    loaded, crop = run_data.for_evaluation(folders, configs, data, Hints(layout, pixel_range)), common_crop(configs)
     fewer = max(1, configs[0].channels * crop[0] * crop[1] // 3072)
     counts = {name: max(count // fewer, 100) for name, count in COUNTS.items()}
     counts |= {name: count for name, count in given.items() if count is not None}
+    _check_counts(counts, loaded, configs[0].channels * crop[0] * crop[1])
     fid_network = features.FeatureNetwork(fid_weights, device=device) if fid or fid28 else None
     neighbour_network = features.FeatureNetwork(neighbour_weights, 64, device) if neighbour_weights else None
     bench = _Bench(loaded, crop, counts, z_scored, cascades[0].device, fid_network, fid28, neighbour_network)
@@ -226,6 +209,17 @@ def evaluate(
         comparison.scores["rows"].append(row)
         comparison.pictures |= {subject.name: pictures} if pictures else {}
     return comparison
+
+
+def _check_counts(counts: dict[str, int], data: Data, values_per_image: int) -> None:
+    scored = min(counts["multiscale_test"], len(data.test))
+    if counts["draws"] > MOST_DRAWS or scored * counts["draws"] > MOST_DRAWS_IN_ALL:
+        raise ValueError(
+            f"{counts['draws']:,} draws for each of {scored:,} test images are over the limit of {MOST_DRAWS:,} for "
+            f"each and {MOST_DRAWS_IN_ALL:,} in all; lower --draws or --test"
+        )
+    needed = 4 * counts["samples"] * values_per_image  # They are kept as float32, in a temporary file.
+    limits.require_disk(needed, Path(tempfile.gettempdir()), f"{counts['samples']:,} samples")
 
 
 def _with_pyramid(cascade: Cascade) -> Cascade:

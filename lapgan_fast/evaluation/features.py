@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from lapgan_fast import dispatch, files, runs, terminal
+from lapgan_fast import cache, dispatch, files, runs, terminal
 from lapgan_fast.data.images import centre_crop
 from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.inputs import Array
@@ -56,11 +56,16 @@ class FeatureNetwork:
         check_scale(images, "images")
         if not cached:
             return self._features(images)
-        path = files.cache_folder("features") / f"{self._cache_key(images)}.npy"
-        if not path.exists():
+        path = cache.folder("features") / f"{self._cache_key(images)}.npy"
+        try:
+            features = torch.from_numpy(np.load(path))
+        except (OSError, ValueError, EOFError):  # It is not there yet, or it is damaged.
+            features = self._features(images)
             with files.replacing(path) as partial:
-                np.save(partial, self._features(images).numpy())
-        return torch.from_numpy(np.load(path))
+                np.save(partial, features.numpy())
+            cache.trim(keep=path)
+        cache.mark_used(path)
+        return features
 
     def _cache_key(self, images: Tensor) -> str:
         """Of all that the features depend on."""

@@ -12,6 +12,8 @@ import rich.table
 from PIL import Image
 from rich.console import Console
 
+from lapgan_fast import terminal
+
 
 @dataclass
 class Table:
@@ -81,8 +83,8 @@ def print_tables(shown: list[Table]) -> None:
         for position, name in enumerate(table.header):
             text.add_column(name, justify="right" if position else "left", overflow="fold")
         for row in table.rows:
-            text.add_row(*row)
-        console.print(table.title)
+            text.add_row(*map(terminal.printable, row))
+        console.print(terminal.printable(table.title))
         console.print(text)
 
 

@@ -4,6 +4,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from lapgan_fast import dispatch
+from lapgan_fast import dispatch, files
 from lapgan_fast.checks import require
 
 Array = Tensor | np.ndarray
@@ -70,11 +71,12 @@ def joined(samples: Array | Iterable[Array]) -> Tensor:
             if chunk.requires_grad:
                 raise ValueError("chunks of samples that need gradients must come as a list of tensors")
             model = chunk.new_empty(0, *chunk.shape[1:]) if model is None else model
-            file.write(_like(model, chunk).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            with files.writing(Path(tempfile.gettempdir(), "the temporary file of samples")):
+                file.write(_like(model, chunk).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                file.flush()
             count += len(chunk)
         if model is None:
             raise ValueError("samples has no chunks")
-        file.flush()
         stored = torch.from_numpy(np.memmap(file, np.uint8, "r+")).view(model.dtype) if count else model
         return stored.view(count, *model.shape[1:]).to(model.device)
 

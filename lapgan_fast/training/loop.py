@@ -44,14 +44,18 @@ class Options:
 
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collects a first Ctrl-C or SIGTERM, so that the step can end and be saved. A second one acts at once."""
+    """Collects Ctrl-C, SIGTERM and a hang-up, so that the step can end and be saved. A second Ctrl-C acts at once."""
     received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, training goes on.
+        numbers.append(signal.SIGHUP)
+    numbers = numbers if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.getsignal(number) for number in numbers}
 
     def defer(number: int, _: object) -> None:
         received.append(number)
-        signal.signal(number, before[signal.Signals(number)])
+        if number == signal.SIGINT:  # The others may come twice with no one asking, from a shell and from the kernel.
+            signal.signal(number, before[signal.SIGINT])
 
     for number in numbers:
         signal.signal(number, defer)
@@ -172,6 +176,7 @@ class LevelLoop:
         # The latest weights compete with the best, but do not replace it: when checkpoints fall must change nothing.
         best_wins = self.progress.best_score is not None and self.progress.best_score >= self._score()
         sampled = "best" if best_wins else "current" if self.duel.average is None else "average"
+        self.monitor.flush()
         self.run.save(self.index, tensors, replace(self.progress, sampled=sampled))
         self.saved_step = self.progress.step
         with self._sampling_level() as level:

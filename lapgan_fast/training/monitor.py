@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,9 +18,9 @@ from lapgan_fast.runs import Progress, Run
 
 def overview(cascade: Cascade) -> Any:
     """A grid of samples with a row for each of the first ten classes."""
-    rows = min(len(cascade.classes), 10) or 8
-    labels = [row for row in range(rows) for _ in range(10)] if cascade.classes else None
-    return export.grid(cascade.sample(rows * 10, labels, seed=0), 10)
+    shown = [name for name, count in zip(cascade.classes, cascade.config.class_counts) if count][:10]
+    labels = [name for name in shown for _ in range(10)] or None
+    return export.grid(cascade.sample(10 * (len(shown) or 8), labels, seed=0), 10)
 
 
 class Monitor:
@@ -28,19 +30,27 @@ class Monitor:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = SummaryWriter(run.folder / "tensorboard" / f"level-{index}", purge_step=progress.step + 1)
-        self.file = run.log(index).open("ab", buffering=0)
-        # Lines past the checkpoint describe steps that will now be taken again.
-        self.file.truncate(min(progress.log_bytes, run.log(index).stat().st_size))
+        with files.writing(run.log(index)):
+            self.file = run.log(index).open("ab", buffering=0)
+            # Lines past the checkpoint describe steps that will now be taken again, and a power cut may tear a line.
+            progress.log_bytes = run.log(index).read_bytes()[: progress.log_bytes].rfind(b"\n") + 1
+            self.file.truncate(progress.log_bytes)
 
     def record(self, progress: Progress, values: dict[str, float]) -> None:
         line = {"step": progress.step, "seconds": round(progress.seconds, 2)} | {
             k: round(v, 5) for k, v in values.items()
         }
-        self.file.write(json.dumps(line).encode() + b"\n")
+        with files.writing(self.run.log(self.index)):
+            self.file.write(json.dumps(line).encode() + b"\n")
         progress.log_bytes = os.fstat(self.file.fileno()).st_size
         if self.board is not None:
             for name, value in values.items():
                 self.board.add_scalar(name, value, progress.step)
+
+    def flush(self) -> None:
+        """Before a checkpoint, which counts the log's bytes."""
+        with files.writing(self.run.log(self.index)):
+            os.fsync(self.file.fileno())
 
     def draw(self, level: Level, validation: Images, step: int) -> None:
         """The level from fixed noise; for a refiner, as columns of real coarse, generated and real."""
@@ -62,12 +72,17 @@ class Monitor:
             self.board.close()
 
 
+def _log_lines(run: Run, index: int) -> Iterator[dict[str, float]]:
+    """The whole ones. Another rank may be in mid-line, and a power cut may have left anything."""
+    for line in run.log(index).read_bytes().split(b"\n") if run.log(index).exists() else []:
+        with suppress(ValueError, TypeError):
+            yield dict(json.loads(line))
+
+
 def plot_losses(run: Run, sizes: tuple[tuple[int, int], ...]) -> None:
     figure = Figure(figsize=(4 * len(sizes), 3), layout="constrained")
     for index, (axes, size) in enumerate(zip(figure.subplots(1, len(sizes), squeeze=False)[0], sizes)):
-        text = run.log(index).read_text() if run.log(index).exists() else ""
-        lines = [json.loads(line) for line in text.split("\n")[:-1]]  # Another rank may be in mid-line.
-        lines = [line for line in lines if "generator" in line]
+        lines = [line for line in _log_lines(run, index) if "generator" in line]
         for name in ("discriminator", "generator"):
             axes.plot([line["step"] for line in lines], [line[name] for line in lines], label=name)
         axes.set(title=f"level {index}: {size[0]}x{size[1]}", xlabel="step", ylabel="loss")

@@ -1,74 +1,16 @@
-import os
-import struct
+import json
+import shutil
 import unicodedata
-import zlib
+import zipfile
 
 import numpy as np
 import pytest
-import torch
-from PIL import Image
+from made_folders import fill, reds
 
-from lapgan_fast.data import pictures
+import lapgan_fast as lf
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.loader import load_data, load_images
 from lapgan_fast.data.sources import Wanted
-
-COLOUR = np.kron(
-    np.array([[[200, 30, 30], [30, 200, 30], [9, 9, 9]], [[30, 30, 200], [255] * 3, [90, 80, 70]]]),
-    np.ones((16, 16, 1)),
-)
-CLEAN = Image.fromarray(COLOUR.astype(np.uint8))
-GREY = CLEAN.convert("L")
-
-
-def rotated(path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    CLEAN.rotate(90, expand=True).save(
-        path, exif=exif, **({"quality": 100, "subsampling": 0} if path.suffix == ".jpg" else {})
-    )
-
-
-def with_hole(path):
-    white = (COLOUR == 255).all(2, keepdims=True)
-    Image.fromarray(np.dstack([COLOUR * ~white, 255 * ~white]).astype(np.uint8)).save(path)
-
-
-SAVED = {
-    "UPPER.PNG": (CLEAN.save, CLEAN),
-    "é ü 猫 [b].bmp": (CLEAN.save, CLEAN),
-    "lossless.webp": (lambda path: CLEAN.save(path, lossless=True), CLEAN),
-    "palette.gif": (lambda path: CLEAN.quantize(6).save(path), CLEAN),
-    "misnamed.jpg": (lambda path: CLEAN.save(path, "png"), CLEAN),
-    "cmyk.jpeg": (lambda path: CLEAN.convert("CMYK").save(path, quality=100, subsampling=0), CLEAN),
-    "alpha.png": (with_hole, CLEAN),
-    **{f"rotated.{suffix}": (rotated, CLEAN) for suffix in ("jpg", "png", "tif")},
-    "grey.png": (GREY.save, GREY),
-    "grey-alpha.png": (GREY.convert("LA").save, GREY),
-    **{
-        f"16-bit.{suffix}": (Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save, GREY)
-        for suffix in ("png", "tiff", "pgm")
-    },
-}
-
-
-@pytest.mark.parametrize("name", SAVED)
-def test_a_picture_as_people_save_it_equals_the_clean_one(tmp_path, name):
-    save, clean = SAVED[name]
-    save(tmp_path / name)
-    pixels = load_images(tmp_path, Wanted(), Hints()).pixels
-    assert pixels.shape == (1, 32, 48, len(clean.getbands()))
-    assert np.abs(pixels[0].astype(int) - np.atleast_3d(clean)).max() <= (2 if ".jp" in name else 0)
-
-
-def fill(folder, values, size=(20, 20)):
-    folder.mkdir(parents=True, exist_ok=True)
-    for value in values:
-        Image.new("RGB", size, (value, 0, 0)).save(folder / f"{value}.png")
-
-
-def reds(images):
-    return images.tensor()[:, 0, 0, 0].mul(255).round().int().tolist()
 
 
 def test_classes_splits_and_stray_files(tmp_path):
@@ -102,39 +44,10 @@ def test_held_out_images_never_reach_training(tmp_path):
 
 def test_a_picture_beside_the_class_folders_is_reported(tmp_path):
     fill(tmp_path / "a", range(10))
-    fill(tmp_path / "b", range(10))
+    fill(tmp_path / "b", range(10, 20))
     fill(tmp_path, [77])
     with pytest.warns(UserWarning, match="77.png"):
         assert load_data(tmp_path, Wanted(), Hints()).classes == ["a", "b"]
-
-
-def test_the_cache_is_mapped_and_notices_changes(tmp_path, monkeypatch):
-    fill(tmp_path, [1, 2])
-    first = load_images(tmp_path, Wanted(), Hints())
-    assert not first.pixels.flags.owndata and not first.pixels.flags.writeable
-    with monkeypatch.context() as patch:
-        patch.setattr(pictures, "decode", None)
-        assert torch.equal(load_images(tmp_path, Wanted(), Hints()).tensor(), first.tensor())
-    before = (tmp_path / "2.png").stat()
-    Image.new("RGB", (20, 20), (3, 0, 0)).save(tmp_path / "2.png")
-    os.utime(tmp_path / "2.png", ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert reds(load_images(tmp_path, Wanted(), Hints())) == [1, 3]
-    (tmp_path / "1.png").unlink()
-    assert reds(load_images(tmp_path, Wanted(), Hints())) == [3]
-    assert reds(first) == [1, 2]
-
-
-def png_claiming(side):
-    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n\0\0\0\x0d" + header + struct.pack(">I", zlib.crc32(header)) + b"\0\0\0\0IDAT\0\0\0\0"
-
-
-@pytest.mark.parametrize("content", [b"", b"text", png_claiming(20), png_claiming(12_000), png_claiming(10**6)])
-def test_a_bad_picture_is_named(tmp_path, cli, content):
-    fill(tmp_path / "data", range(9))
-    (tmp_path / "data" / "bad one.png").write_bytes(content)
-    assert "bad one.png" in cli("train", tmp_path / "data", "--out", tmp_path / "run", fails=True)
-    assert not (tmp_path / "run").exists()
 
 
 def test_missing_empty_and_tiny_folders_are_named(tmp_path, cli):
@@ -143,3 +56,160 @@ def test_missing_empty_and_tiny_folders_are_named(tmp_path, cli):
     assert "empty holds no images" in cli("train", tmp_path / "empty", "--out", tmp_path / "run", fails=True)
     fill(tmp_path / "few", [1, 2])
     assert "too few" in cli("train", tmp_path / "few", "--out", tmp_path / "run", fails=True)
+
+
+def laid_out(root, folders):
+    """Five pictures in each folder. Their reds are 10 times the folder's position, and the next four."""
+    for position, folder in enumerate(folders.split(",")):
+        fill(root / folder, range(10 * position, 10 * position + 5))
+    return root
+
+
+def folders_of(*splits):
+    return sorted({red // 10 for images in splits for red in reds(images)})
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.parametrize(
+    ("folders", "classes", "trained", "tested"),
+    [
+        ("bus,car,train", "bus,car,train", [0, 1, 2], None),
+        ("valid,invalid", "invalid,valid", [0, 1], None),
+        ("negative,positive,testing", "negative,positive,testing", [0, 1, 2], None),
+        ("bullet train,test tube,cat,dog,eel", "bullet train,cat,dog,eel,test tube", [0, 1, 2, 3, 4], None),
+        ("bus/photos,car/photos,train/photos", "bus,car,train", [0, 1, 2], None),
+        ("all/test_shots", "", [0], None),
+        ("train,test", "", [0], [1]),
+        ("train/bus,train/train,test/bus,test/train", "bus,train", [0, 1], [2, 3]),
+        ("training_set/cats,training_set/dogs,test_set/cats,test_set/dogs", "cats,dogs", [0, 1], [2, 3]),
+        ("train2017,val2017,unlabeled2017", "", [0], [1]),
+        ("seg_train/seg_train/a,seg_train/seg_train/b,seg_test/seg_test/a,seg_pred/seg_pred", "a,b", [0, 1], [2]),
+        ("trainA,trainB,testA,testB", "trainA,trainB", [0, 1], [2, 3]),
+        ("cats/train,dogs/train,cats/test,dogs/test", "cats,dogs", [0, 1], [2, 3]),
+        ("cats,dogs,test/cats,test/dogs", "cats,dogs", [0, 1], [2, 3]),
+        ("train/a,train/b,eval/unknown,plots,notes", "a,b", [0, 1], [2]),
+    ],
+)
+def test_folders_are_classes_or_splits_as_they_were_meant(tmp_path, folders, classes, trained, tested):
+    data = load_data(laid_out(tmp_path, folders), Wanted(), Hints())
+    assert ",".join(data.classes) == classes and folders_of(data.train) == trained
+    assert "test" in data.held_out_by_us if tested is None else folders_of(data.test) == tested
+    for images in (data.train, data.test) if classes else ():
+        for red, label in zip(reds(images), [] if images.labels is None else images.label_tensor().tolist()):
+            assert data.classes[label] in folders.split(",")[red // 10].split("/")
+
+
+@pytest.mark.parametrize(
+    "folders", ["bus,car,train,test", "train/a,train/b,holdout/a,holdout/b", "bus,train/a,train/b"]
+)
+def test_a_doubt_is_named(tmp_path, folders):
+    with pytest.raises(ValueError, match=r"train could be splits, or classes like (bus|holdout)"):
+        load_data(laid_out(tmp_path, folders), Wanted(), Hints())
+
+
+@pytest.mark.parametrize("held_out", ["test", "val"])
+def test_parzen_takes_samples_and_queries_from_their_splits(tmp_path, cli, held_out):
+    data = laid_out(tmp_path, f"train/a,train/b,{held_out}/a")
+    summary = json.loads(cli("parzen", data, data, "--sigma", 1, "--json"))
+    assert (summary["samples"], summary["images"]) == (10, 5)
+    assert "none for validation" in cli("parzen", data, data, "--validation", data, fails=True)
+
+
+def test_copies_never_straddle_a_split(tmp_path):
+    fill(tmp_path / "pictures", range(50))
+    for value in range(50):
+        shutil.copy(tmp_path / "pictures" / f"{value}.png", tmp_path / "pictures" / f"{value} copy.png")
+    data = load_data(tmp_path, Wanted(), Hints())
+    splits = [set(reds(images)) for images in (data.train, data.validation, data.test)]
+    assert list(map(len, splits)) == [40, 5, 5] and set.union(*splits) == set(range(50))
+    fill(tmp_path / "own" / "train", range(20))
+    fill(tmp_path / "own" / "test", [18, 19, 20, 21, 22])
+    with pytest.warns(UserWarning, match="2 test image.* equal training images: test/18.png, test/19.png"):
+        assert reds(load_data(tmp_path / "own", Wanted(), Hints()).test) == [20, 21, 22]
+
+
+def test_every_class_keeps_a_picture_to_train_on():
+    images = np.random.default_rng(0).integers(0, 256, (20, 4, 4, 3), dtype=np.uint8)
+    for lone in range(20):
+        data = load_data((images, np.arange(20) == lone), Wanted(), Hints(layout="NHWC"))
+        assert data.train.label_tensor().bincount().tolist() == [15, 1]
+
+
+def test_a_number_means_the_class_of_that_name(tmp_path, cli):
+    run = tmp_path / "run"
+    data = laid_out(tmp_path / "data", ",".join(map(str, range(1, 13))))
+    cascade = lf.train(data, run, steps=1, generator_width=4, discriminator_width=4)
+    for number in (1, 2, 12):
+        assert (cascade.sample(2, number, seed=0) == cascade.sample(2, str(number), seed=0)).all()
+    assert (cascade.sample(2, 1, seed=0) != cascade.sample(2, 2, seed=0)).any()
+    assert "no class 0" in cli("sample", run, "--class", 0, "--out", tmp_path / "grid.png", fails=True)
+
+
+def test_a_class_that_only_the_test_split_has_cannot_be_sampled(shapes, tmp_path):
+    images = shapes[0]
+    np.savez(tmp_path / "a.npz", x_train=images[:99], y_train=np.arange(99) % 2, x_test=images[99:], y_test=[2] * 21)
+    cascade = lf.train(tmp_path / "a.npz", tmp_path / "run", steps=1, generator_width=4, discriminator_width=4)
+    with pytest.raises(ValueError, match="no image of 2"):
+        cascade.sample(1, 2)
+
+
+def zipped(folder):
+    with zipfile.ZipFile(folder.with_suffix(".zip"), "w") as archive:
+        for path in folder.rglob("*"):
+            archive.write(path, path.relative_to(folder))
+        archive.writestr("__MACOSX/._0.png", "not a picture")
+    return folder.with_suffix(".zip")
+
+
+def parquet_table(rows):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = arrow.table({"file_name": [name for name, _ in rows], "label": [label for _, label in rows]})
+    parquet.write_table(table, buffer := arrow.BufferOutputStream())
+    return buffer.getvalue().to_pybytes()
+
+
+LABEL_FILES = {
+    "metadata.csv": lambda rows: "".join(f"{a},{b}\n" for a, b in [("file_name", "label"), *rows]).encode(),
+    "Metadata.csv": lambda rows: "".join(
+        f"{b}; {a}\r\n".replace("/", "\\") for a, b in [("", "Our photos"), ("File name", "Label"), ("", ""), *rows]
+    ).encode("utf-16"),
+    "metadata.jsonl": lambda rows: "".join(json.dumps({"file_name": a, "label": b}) + "\n" for a, b in rows).encode(),
+    "metadata.parquet": parquet_table,
+    "dataset.json": lambda rows: json.dumps({"labels": rows}).encode(),
+}
+
+
+@pytest.mark.parametrize("pack", [lambda folder: folder, zipped], ids=["folder", "zip"])
+@pytest.mark.parametrize("name", LABEL_FILES)
+def test_a_file_of_labels_outranks_the_folders(tmp_path, name, pack):
+    root = laid_out(tmp_path / "data", "00000,00001")
+    rows = [(f"0000{red // 10}/{red}.png", [2, 10][red % 2]) for red in [*range(5), *range(10, 15)]]
+    (root / name).write_bytes(LABEL_FILES[name](rows[::-1]))
+    data = load_data(pack(root), Wanted(), Hints())
+    assert data.classes == ["2", "10"] and len(data.train) == 8
+    assert data.train.label_tensor().tolist() == [red % 2 for red in reds(data.train)]
+
+    (root / name).write_bytes(LABEL_FILES[name](rows[1:]))
+    with pytest.warns(UserWarning, match="1 image.* no label.*00000/0.png"):
+        assert len(load_data(pack(root), Wanted(), Hints()).train) == 7
+    (root / name).write_bytes(LABEL_FILES[name]([*rows, ("gone.png", 2)]))
+    with pytest.raises(ValueError, match=rf"{name} lists pictures that are not there: gone\.png"):
+        load_data(pack(root), Wanted(), Hints())
+
+
+def test_stylegans_shards_are_never_classes_and_a_zips_folders_are(tmp_path):
+    root = laid_out(tmp_path / "data", "00000,00001")
+    assert load_data(zipped(root), Wanted(), Hints()).classes == ["00000", "00001"]
+    (root / "dataset.json").write_text('{"labels": null}')
+    assert not load_data(root, Wanted(), Hints()).classes and not load_data(zipped(root), Wanted(), Hints()).classes
+    assert reds(load_images(zipped(root), Wanted(), Hints())) == [*range(5), *range(10, 15)]
+    zipped(root).write_bytes(b"PK cut")
+    with pytest.raises(ValueError, match=r"cannot read .*data\.zip"):
+        load_data(root.with_suffix(".zip"), Wanted(), Hints())
+
+
+def test_control_characters_in_names_are_written_out(tmp_path, cli, capsys):
+    data = laid_out(tmp_path / "data", "a\x1b[2J,b\u202e")
+    lf.train(data, tmp_path / "run", steps=1, generator_width=4, discriminator_width=4)
+    texts = [capsys.readouterr().err, cli("sample", tmp_path / "run", "--class", "c", fails=True)]
+    assert all("a\\x1b[2J, b\\u202e" in text and "\x1b" not in text for text in texts)

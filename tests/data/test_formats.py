@@ -216,3 +216,23 @@ def test_a_pickled_array_is_refused(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}, []], dtype=object))
     with pytest.raises(ValueError, match=r"objects.npy.*pickled"):
         load(tmp_path / "objects.npy")
+
+
+def test_parquet_splits_follow_hugging_faces_names(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    (root := tmp_path / "dev_set" / "data").mkdir(parents=True)
+    for name, rows in {
+        "train": range(12),
+        "dev": range(12, 15),
+        "eval": range(15, 19),
+        "unlabeled": range(19, 24),
+    }.items():
+        labels = [-1 if name == "unlabeled" or row == 0 else row % 2 for row in rows]
+        table = arrow.table({"image": [{"bytes": encoded(IMAGES[row])} for row in rows], "label": labels})
+        parquet.write_table(table, root / f"{name}-00000-of-00001.parquet")
+    with pytest.warns(UserWarning) as warned:
+        data = load(root.parent)
+    assert "unlabeled-00000" in str(warned[0].message) and "1 image(s) with no label" in str(warned[1].message)
+    assert data.classes == ["0", "1"] and np.array_equal(data.train.stored(slice(None)), IMAGES[1:12])
+    assert_holds(data.validation, IMAGES[12:15], np.arange(12, 15) % 2)
+    assert_holds(data.test, IMAGES[15:19], np.arange(15, 19) % 2)

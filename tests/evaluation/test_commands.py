@@ -56,11 +56,6 @@ def test_a_model_that_copies_is_flagged(trained, shapes, cli, monkeypatch):
     assert "COPIES ITS DATA" in cli("evaluate", trained, *QUICK)
 
 
-def test_changed_data_cannot_pass_training_images_off_as_held_out(trained, shapes, cli, tmp_path):
-    np.save(tmp_path / "shifted.npy", shapes[0][1:])
-    assert "may have been training images" in cli("evaluate", trained, "--data", tmp_path / "shifted.npy", fails=True)
-
-
 def test_fid_and_feature_neighbours_with_weights_from_a_folder(trained, cli, tmp_path, monkeypatch):
     timm = pytest.importorskip("timm")
     timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
@@ -111,7 +106,7 @@ def test_parzen_gives_one_answer_from_every_kind_of_file(shapes, cli, tmp_path):
     assert "--pixel-range" in cli("parzen", tmp_path / "signed.npy", files[1], fails=True)
     assert "--query-range" in cli("parzen", files[0], tmp_path / "signed.npy", fails=True)
     assert "sigma must be" in cli("parzen", *files, "--sigma", 0, fails=True)
-    assert "other than the inputs" in cli("parzen", *files, "--out", files[0], fails=True)
+    assert "would replace an input" in cli("parzen", *files, "--out", files[0], fails=True)
     np.save(files[1], queries[:, :8])
     assert "differ in shape" in cli("parzen", *files, fails=True)
 

@@ -189,16 +189,17 @@ def command(shapes_file, tmp_path):
 
 def test_kill_and_ctrl_c_lose_nothing(command, cli, tmp_path):
     run, arguments = tmp_path / "broken", [*command, "--steps", "60"]
-    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGKILL):
         before = step(run, 1)
         process = subprocess.Popen(
-            [sys.executable, "-m", "lapgan_fast", *arguments, "--out", run, "--checkpoint-seconds", "0"]
+            [sys.executable, "-m", "lapgan_fast", *arguments, "--out", run, "--checkpoint-seconds", "0"],
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # The tests may run under nohup.
         )
         while step(run, 1) == before and process.poll() is None:
             time.sleep(0.05)
         time.sleep(random.random() * 0.5)
         process.send_signal(number)
-        assert process.wait(60) == (130 if number == signal.SIGINT else -9) and step(run, 1) > before
+        assert process.wait(60) == (-9 if number == signal.SIGKILL else 130) and step(run, 1) > before
     cli(*arguments, "--out", run)
     cli(*arguments, "--out", tmp_path / "whole")
     assert_same(run, tmp_path / "whole")
