@@ -8,7 +8,7 @@ from lapgan_fast.cascade import net_spec
 from lapgan_fast.config import Config
 from lapgan_fast.nets.inference import uses_bfloat16
 
-_PROBE_BATCH = 2
+_PROBE_BATCH, _LARGEST_USUAL_BATCH = 2, 1024
 # A step's peak, with its gradients and temporaries, measured 1.3 to 3 times what autograd holds, over the presets.
 _PEAK_OVER_HELD = 2
 _COPIES_OF_WEIGHTS = 3  # at the least: the weights, their gradients, and the optimiser's momentum
@@ -45,7 +45,10 @@ def step_bytes(config: Config, index: int, factories: tuple[nets.Factory | None,
     for (table, name, width, passes), factory in zip(roles, factories):
         spec = net_spec(config, index, width)
         build = nets.find(table, name, spec, factory)
-        # The meta device allocates nothing, but a user's own net may not run there.
+        # The meta device allocates nothing, but a user's own net may not run there. Running it for real may have
+        # effects that its author does not expect, so that is done only for a batch that looks like a mistake.
+        if name == "custom" and settings.batch_size <= _LARGEST_USUAL_BATCH:
+            continue
         place = device if name == "custom" else torch.device("meta")
         with torch.device("cpu" if name == "custom" else "meta"):
             net = build(spec).to(place)
