@@ -1,7 +1,13 @@
 """Training steps and sampling beside plain and tuned PyTorch, on random pixels."""
 
-import itertools
+import math
+import multiprocessing
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 import model_peers as peers
 import numpy as np
@@ -10,47 +16,91 @@ import torch
 from race import Job
 
 import lapgan_fast as lf
-from lapgan_fast import runs
+from lapgan_fast import runs, terminal
 from lapgan_fast.config import Config, Layers
 from lapgan_fast.data.images import Images
-from lapgan_fast.training.batches import Store, shifted
-from lapgan_fast.training.duel import Duel
-from lapgan_fast.training.graphs import Lane
-from lapgan_fast.training.ranks import Team
+from lapgan_fast.training import schedule
+from lapgan_fast.training.batches import Store
+from lapgan_fast.training.level_trainer import LevelTrainer
+from lapgan_fast.training.loop import Budget, LevelLoop, Options
+from lapgan_fast.training.ranks import RankGroup
 
 PRESETS = ("default", "cifar10-paper")
+# name: the preset, the side of the images, and the steps that one job takes at each level
+TRAINING = {
+    "default": ("default", 32, 60),
+    "default at 64x64": ("default", 64, 20),
+    "default at 46x46": ("default", 46, 20),
+    "cifar10-paper": ("cifar10-paper", 32, 2),
+}
 
 
-def configured(preset: str, **settings: Any) -> Config:
+def configured(preset: str, side: int = 32, **settings: Any) -> Config:
     facts = {"classes": [*"0123456789"], "class_counts": [1] * 10, "training_images": 10, "fingerprint": ""}
-    return Layers(preset, None, settings).resolve((3, 32, 32), **facts)
+    return Layers(preset, None, settings).resolve((3, side, side), **facts)
 
 
-def duels(config: Config) -> list[Duel]:
-    pixels = np.random.default_rng(0).integers(0, 256, (45_000, 32, 32, 3), dtype=np.uint8)
+def trainers(config: Config) -> list[LevelTrainer]:
+    pixels = np.random.default_rng(0).integers(0, 256, (10_000, *config.size, 3), dtype=np.uint8)
     store = Store(Images(pixels, np.arange(len(pixels)) % 10), runs.default_device())
-    return [Duel(config, index, store, Team()) for index in range(len(config.levels))]
+    return [LevelTrainer(config, index, store, RankGroup()) for index in range(len(config.levels))]
 
 
-def training_rivals(config: Config, tuned: bool = True) -> dict[str, Job]:
-    """Each job takes one step at every level."""
-    levels, steps = duels(config), itertools.count()
-    lanes = [Lane(duel.device) for duel in levels]
+def our_steps(config: Config, steps: int) -> Job:
+    """Through the trainer's own scheduler, with the log but without checkpoints."""
+    levels, folder = trainers(config), tempfile.TemporaryDirectory()
+    allotment = schedule.allot(config, range(len(levels)), levels[0].device, torch.get_num_threads())
+    options = Options(checkpoint_seconds=math.inf, tensorboard=False, plots=False)
 
-    def ours() -> None:
-        step = next(steps)
-        for duel, lane in zip(levels, lanes):
-            with lane.entered():
-                duel.step(step)
+    def run() -> None:
+        budget = Budget(steps=steps)
+        loops = [LevelLoop(runs.Run(folder.name), level, level.batches.images, budget, options) for level in levels]
+        with mock.patch.object(LevelLoop, "_checkpoint"), mock.patch.object(terminal, "note"):
+            schedule.train_side_by_side(loops, allotment)
 
-    def peer(tuned: bool) -> Job:
-        trainers = [peers.Trainer(duel, tuned) for duel in levels]
-        return lambda: [trainer.step() for trainer in trainers]
+    return run
 
-    jobs = {"ours": ours, "plain": peer(False)} | ({"tuned": peer(True)} if tuned else {})
-    for _ in range(2):  # Ours is captured in its third call.
-        ours()
-    return jobs
+
+def peer_steps(config: Config, steps: int, tuned: bool) -> Job:
+    """The levels in turn, each with all threads."""
+    loops = [peers.Trainer(level, tuned) for level in trainers(config)]
+    return lambda: [loop.step() for loop in loops for _ in range(steps)]
+
+
+def _serve_one_level(config: Config, index: int, tuned: bool, threads: int, connection: Connection) -> None:
+    torch.set_num_threads(threads)
+    loop = peers.Trainer(trainers(config)[index], tuned)
+    while steps := connection.recv():
+        for _ in range(steps):
+            loop.step()
+        connection.send(None)
+
+
+@contextmanager
+def process_steps(config: Config, steps: int, tuned: bool) -> Iterator[Job]:
+    """A process for each level, with its share of the threads."""
+    context, count = multiprocessing.get_context("spawn"), len(config.levels)
+    pipes, threads = [context.Pipe() for _ in range(count)], max(1, torch.get_num_threads() // count)
+    for index, (_, theirs) in enumerate(pipes):
+        context.Process(target=_serve_one_level, args=(config, index, tuned, threads, theirs)).start()
+
+    def run() -> None:
+        for ours, _ in pipes:
+            ours.send(steps)
+        for ours, _ in pipes:
+            ours.recv()
+
+    try:
+        yield run
+    finally:
+        for ours, _ in pipes:
+            ours.send(0)
+
+
+def training_rivals(config: Config, steps: int, tuned: bool = True) -> dict[str, Job]:
+    """Each job takes this many steps at every level."""
+    jobs = {"ours": our_steps(config, steps), "plain": peer_steps(config, steps, tuned=False)}
+    return jobs | ({"tuned": peer_steps(config, steps, tuned=True)} if tuned else {})
 
 
 def sampling_rivals(config: Config, count: int, tuned: bool = True) -> dict[str, Job]:
@@ -58,30 +108,16 @@ def sampling_rivals(config: Config, count: int, tuned: bool = True) -> dict[str,
     return {"ours": lambda: cascade.sample(count)} | peers.sampling_jobs(cascade, count, tuned=tuned)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_training(compare: Any, preset: str) -> None:
-    compare(training_rivals(configured(preset)), rounds=5)
-
-
-@pytest.mark.parametrize("preset", PRESETS)
-def test_outside_the_nets(compare: Any, preset: str) -> None:
-    """Whole steps, beside all that they do besides nets, losses and optimisers: on our pyramids and on torch's."""
-    levels, steps = duels(configured(preset)), itertools.count()
-
-    def feeding() -> None:
-        step = next(steps)
-        for duel in levels:
-            fetched = duel.fetch(step)
-            for batch in map(duel.batches.prepare, fetched[::2], fetched[1::2]):
-                duel.level.noise(len(batch.real))
-            if most := duel.settings.shift:
-                image = batch.real.requires_grad_()
-                *_, last = (shifted(image, most) for _ in range(3))  # D's three passes; only G's goes back.
-                torch.autograd.grad(last, image, image)
-            duel.update_average(step)
-
-    jobs = {"outside": feeding, "outside, on torch's pyramids": lf.backend("reference")(feeding)}
-    compare({"ours": lambda: [duel.step(next(steps)) for duel in levels], **jobs}, rounds=3)
+@pytest.mark.parametrize("case", TRAINING)
+def test_training(compare: Any, benchmark: Any, case: str) -> None:
+    preset, side, steps = TRAINING[case]
+    config = configured(preset, side)
+    with ExitStack() as stack:
+        jobs = training_rivals(config, steps)
+        for name in ("plain", "tuned") if case == "default" else ():
+            jobs[f"{name}, a process per level"] = stack.enter_context(process_steps(config, steps, name == "tuned"))
+        compare(jobs, rounds=5)
+    benchmark.extra_info["steps"] = steps
 
 
 @pytest.mark.parametrize(("preset", "count"), [("default", 50_000), ("cifar10-paper", 1024)])

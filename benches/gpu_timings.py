@@ -103,10 +103,13 @@ def parzen() -> Cases:
 
 def models() -> Cases:
     settings = {"batch_size": 4} if REHEARSAL else {}
+    steps = 1 if REHEARSAL else 50
 
     def training(preset: str) -> dict[str, Any]:
         # Eager is the rival here, since compiling every net would not fit in the time.
-        return timed(bench_models.training_rivals(bench_models.configured(preset, **settings), tuned=False))
+        return timed(bench_models.training_rivals(bench_models.configured(preset, **settings), steps, tuned=False)) | {
+            "steps": steps
+        }
 
     def sampling(preset: str) -> dict[str, Any]:
         return timed(

@@ -19,9 +19,9 @@ from lapgan_fast import nets
 from lapgan_fast.cascade import Cascade
 from lapgan_fast.config import Config
 from lapgan_fast.data.images import Images
-from lapgan_fast.nets.inference import uses_bfloat16
+from lapgan_fast.nets.precision import uses_bfloat16
 from lapgan_fast.nets.spectral import WideConv2d
-from lapgan_fast.training.duel import Duel
+from lapgan_fast.training.level_trainer import LevelTrainer
 
 
 class Style:
@@ -69,22 +69,27 @@ class Crops(Dataset):
 
 
 class Trainer:
-    """One level, with the steps of `duel`."""
+    """One level, with the steps of `trainer`."""
 
-    def __init__(self, duel: Duel, tuned: bool) -> None:
-        self.duel, self.style, settings = duel, Style(tuned, duel.device), duel.settings
-        self.generator, self.discriminator = self.style.net(duel.level.generator), self.style.net(duel.discriminator)
-        self.average = copy.deepcopy(duel.level.generator).requires_grad_(False)
+    def __init__(self, trainer: LevelTrainer, tuned: bool) -> None:
+        self.trainer, self.style, settings = trainer, Style(tuned, trainer.device), trainer.settings
+        self.generator, self.discriminator = (
+            self.style.net(trainer.level.generator),
+            self.style.net(trainer.discriminator),
+        )
+        self.average = copy.deepcopy(trainer.level.generator).requires_grad_(False)
         options: dict[str, Any] = {"lr": settings.learning_rate, "fused": tuned or None}
         kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.SGD
         options |= {"betas": settings.betas} if settings.optimizer == "adam" else {"momentum": 0.5, "dampening": 0.5}
         self.optimizers = [kind(net.parameters(), **options) for net in (self.discriminator, self.generator)]
-        loader = DataLoader(Crops(duel.batches.images, duel.config.crop), settings.batch_size, True, drop_last=True)
+        loader = DataLoader(
+            Crops(trainer.batches.images, trainer.config.crop), settings.batch_size, True, drop_last=True
+        )
         self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     def batch(self) -> list[Any]:
-        level, config, index = self.duel.level, self.duel.config, self.duel.index
-        images, labels = (tensor.to(self.duel.device) for tensor in next(self.batches))
+        level, config, index = self.trainer.level, self.trainer.config, self.trainer.index
+        images, labels = (tensor.to(self.trainer.device) for tensor in next(self.batches))
         for size in config.sizes[:index]:
             images = interpolate(images, size, mode="area")
         if level.spec.coarsest:
@@ -93,7 +98,7 @@ class Trainer:
         return [level.standardised(images), level.standardised(low), labels]
 
     def generated(self, real: Tensor, low: Tensor | None, labels: Tensor) -> Tensor:
-        band = self.style.run(self.generator, self.duel.level.noise(len(real)), low, labels)
+        band = self.style.run(self.generator, self.trainer.level.noise(len(real)), low, labels)
         return band if low is None else low + band
 
     def update(self, which: int, loss: Tensor) -> None:
@@ -102,7 +107,7 @@ class Trainer:
         self.optimizers[which].step()
 
     def step(self) -> None:
-        settings, run = self.duel.settings, self.style.run
+        settings, run = self.trainer.settings, self.style.run
         with self.style.applied():
             real, *given = self.batch()
             if settings.schedule == "paper":
@@ -113,12 +118,19 @@ class Trainer:
                 real, *given = self.batch()
                 made = self.generated(real, *given)
             else:
+                on_real = run(self.discriminator, real, *given)
+                if settings.spread:  # two draws for each of half the images
+                    real, *given = (x[: len(x) // 2].repeat(2, *[1] * (x.ndim - 1)) for x in (real, *given))
                 made = self.generated(real, *given)
-                on_real, on_made = (run(self.discriminator, images, *given) for images in (real, made.detach()))
+                on_made = run(self.discriminator, made.detach(), *given)
             self.update(0, softplus(-on_real).mean() + softplus(on_made).mean())
             self.discriminator.requires_grad_(False)
             loss = softplus(-run(self.discriminator, made, *given)).mean()
-            self.update(1, loss + settings.l1 * (made - real).abs().mean() if settings.l1 else loss)
+            if settings.l1:
+                loss = loss + settings.l1 * (made - real).abs().mean()
+            if settings.spread:
+                loss = loss - settings.l1 * settings.spread * torch.sub(*made.chunk(2)).abs().mean()
+            self.update(1, loss)
             self.discriminator.requires_grad_(True)
         with torch.no_grad():
             for mean, weight in zip(self.average.parameters(), self.generator.parameters()) if settings.average else ():

@@ -125,20 +125,20 @@ def ratios(case: dict[str, Any], rivals: list[str], ours: str = "ours") -> list[
     ]
 
 
-def models(cases: Cases) -> str:
-    rows = []
-    for preset in ("default", "cifar10-paper"):
-        seconds = cases[f"outside_the_nets[{preset}]"]["seconds"]
-        shares = [f"{seconds[name] / seconds['ours']:.1%}" for name in ("outside", "outside, on torch's pyramids")]
-        rows.append(
-            [f"`{preset}`, a step at every level", *ratios(cases[f"training[{preset}]"], ["plain", "tuned"]), *shares]
-        )
+def training(cases: Cases) -> str:
+    rivals, rows = ["plain", "tuned", "plain, a process per level", "tuned, a process per level"], []
     for name, case in cases.items():
-        if match := re.fullmatch(r"sampling\[(.*)-(\d+)\]", name):
-            rows.append([f"`{match[1]}`, {int(match[2]):,} samples", *ratios(case, ["plain", "tuned"]), "", ""])
-    return table(
-        ["job", "ours", "against plain", "against tuned", "outside the nets", "the same on torch's pyramids"], rows
-    )
+        per_step = {"seconds": {job: seconds / case["steps"] for job, seconds in case["seconds"].items()}}
+        rows.append([name.removeprefix("training[")[:-1], *ratios(per_step, rivals)])
+    return table(["preset", "our step at every level", *(f"against {rival}" for rival in rivals)], rows)
+
+
+def sampling(cases: Cases) -> str:
+    rows = []
+    for name, case in cases.items():
+        preset, count = name.removeprefix("sampling[")[:-1].rsplit("-", 1)
+        rows.append([f"`{preset}`, {int(count):,} samples", *ratios(case, ["plain", "tuned"])])
+    return table(["job", "ours", "against plain", "against tuned"], rows)
 
 
 def folders(cases: Cases) -> str:
@@ -198,7 +198,7 @@ def gpu_parzen(cases: Cases) -> str:
 
 
 def gpu_models(cases: Cases) -> str:
-    titles = {"training": "a step at every level", "sampling": "50,000 samples"}
+    titles = {"training": "50 steps at every level", "sampling": "50,000 samples"}
     rows = [
         [f"`{preset}`, {title}", *ratios(cases[f"{job}[{preset}]"], ["plain"])]
         for job, title in titles.items()
@@ -281,7 +281,8 @@ CPU_PARTS = {
     "variants": (variants, "variant"),
     "parzen": (parzen, "parzen|mean_and|nearest|few_"),
     "streaming": (streaming, "conditional|memory"),
-    "models": (models, "training|outside|sampling"),
+    "training": (training, "training"),
+    "sampling": (sampling, "sampling"),
     "folders": (folders, "folder"),
     "breadth": (breadth, "breadth|command"),
     "start": (start, "start"),

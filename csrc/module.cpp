@@ -11,6 +11,7 @@ namespace lf {
 void bind_pyramid(pybind11::module_& module);
 void bind_planes(pybind11::module_& module);
 void bind_parzen(pybind11::module_& module);
+void bind_layers(pybind11::module_& module);
 }  // namespace lf
 
 PYBIND11_MODULE(_core, module) {
@@ -27,4 +28,5 @@ PYBIND11_MODULE(_core, module) {
   lf::bind_pyramid(module);
   lf::bind_planes(module);
   lf::bind_parzen(module);
+  lf::bind_layers(module);
 }

@@ -93,3 +93,37 @@ def pull(
     x: Matrix, y: Matrix, runs: int, i: int, starts: int, j: int, weight: int, out: int, threads: int, /
 ) -> None: ...
 def checksums(y: Matrix, keys: int, out: int, threads: int, /) -> None: ...
+
+class Stage:
+    def __init__(
+        self,
+        convolves: bool,
+        transposed: bool,
+        geometry: Sequence[int],
+        normalises: bool,
+        stored_statistics: bool,
+        epsilon: float,
+        momentum: float,
+        slope: float,
+        rows: int,
+        channels: int,
+        /,
+    ) -> None: ...
+
+class Chain:
+    tape_size: int
+    def __init__(self, stages: list[Stage], groups: int, /) -> None: ...
+    def forward(self, maps: int, tensors: list[int], tape: int, out: int, bfloat16: bool, threads: int, /) -> None: ...
+    def backward(
+        self,
+        maps: int,
+        tensors: list[int],
+        tape: int,
+        out: int,
+        grad_out: int,
+        grad_maps: int,
+        gradients: list[int],
+        bfloat16: bool,
+        threads: int,
+        /,
+    ) -> None: ...

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lapgan_fast import limits, nets, terminal
+from lapgan_fast import _core, limits, nets, terminal
 from lapgan_fast.config import Config
 from lapgan_fast.data.images import centre_crop
-from lapgan_fast.nets.inference import for_sampling, uses_bfloat16
+from lapgan_fast.nets import precision
+from lapgan_fast.nets.inference import for_sampling
 from lapgan_fast.nets.spec import Spec, channels_last
 from lapgan_fast.pixels import unit_images
 from lapgan_fast.pyramid.ops import gaussian_pyramid, pyr_up
@@ -43,7 +44,8 @@ class Level(nn.Module):
         self.spec = net_spec(config, index, self.settings.generator_width)
         self.generator = nets.find(nets.GENERATORS, self.settings.generator, self.spec, generator)(self.spec)
         for name in ("mean", "deviation"):
-            self.register_buffer(name, torch.full((config.channels, *self.spec.size), 0.5))
+            # Channels-last, as the images are: arithmetic between two layouts is several times slower.
+            self.register_buffer(name, torch.full((*self.spec.size, config.channels), 0.5).movedim(-1, 0))
 
     def noise(self, count: int, source: torch.Generator | None = None) -> Tensor:
         noise = torch.empty(count, *self.spec.noise_shape, device=self.mean.device if source is None else source.device)
@@ -64,13 +66,31 @@ class Level(nn.Module):
         """This level's images [B, C, H, W], not clamped."""
         low = None if coarse is None else self.enlarged(channels_last(coarse))
         band = self.generator(noise, None if low is None else self.standardised(low), labels)
-        return torch.addcmul(self.mean if low is None else low, band, self.deviation)
+        return band * self.deviation + (self.mean if low is None else low)
+
+
+class LevelSampler:
+    """`Level.forward` for sampling: without gradients, with stored statistics, and in the precision of training."""
+
+    def __init__(self, level: Level) -> None:
+        self.native, self._device = precision.runs_natively(level.generator), level.mean.device
+        self._bfloat16 = precision.uses_bfloat16(level.config.precision, self._device)
+        # Native layers fold their norms as they go. Other nets are folded in a copy, unless they are the user's own.
+        ready = self.native and not level.generator.training
+        self._level = (
+            level if ready else for_sampling(level, fold=not self.native and level.settings.generator != "custom")
+        )
+
+    def __call__(self, noise: Tensor, coarse: Tensor | None, labels: Tensor | None) -> Tensor:
+        arithmetic = precision.arithmetic(self.native, self._bfloat16, self._device, torch.get_num_threads())
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), arithmetic:
+            return self._level(noise, coarse, labels)
 
 
 class Cascade(nn.Module):
     """`levels` runs from fine to coarse. A plain GAN is a cascade of one level.
 
-    Image i of a seed is the same however many are drawn, because images are always made in the same blocks.
+    Image i of a seed is the same however many are drawn, because noise is always drawn in the same blocks.
     """
 
     def __init__(self, config: Config, levels: Sequence[Level]) -> None:
@@ -107,10 +127,7 @@ class Cascade(nn.Module):
 
     def forward(self, noises: Sequence[Tensor], labels: Tensor | None, coarse: Tensor | None = None) -> list[Tensor]:
         """The images of levels 0 to len(noises) - 1, grown from `coarse` or from nothing. Not clamped."""
-        stages: list[Tensor] = []
-        for index in reversed(range(len(noises))):
-            stages.insert(0, self.levels[index](noises[index], stages[0] if stages else coarse, labels))
-        return stages
+        return _grow([self.level(index) for index in range(len(noises))], noises, labels, coarse)
 
     def sample(self, n: int, labels: Labels = None, seed: int | None = None) -> Tensor:
         """[n, C, H, W] in [0, 1]. `labels` is one class or n, by number or name; by default they follow the data's."""
@@ -137,13 +154,13 @@ class Cascade(nn.Module):
         given, seed, depth = self._checked_labels(n, labels), _checked_seed(seed), self._depth(coarse)
         if coarse is not None and n > len(coarse) * draws:
             raise ValueError(f"{len(coarse)} coarse images, {draws} time(s) each, do not make {n}")
-        generate = self._generator()
-        for start, size in self._blocks(n):
-            noises, chosen = self._draw(seed, start, size, depth)
-            if given is not None:
-                chosen = self._block_of(given, start, size)
+        samplers = self._samplers(depth)
+        for start, noises, chosen in self._batches(n, seed, samplers):
+            size = len(noises[0])
+            chosen = chosen if given is None else self._block_of(given, start, size)
             low = None if coarse is None else self._block_of(coarse, start, size, draws).float()
-            yield [stage[: n - start] for stage in generate(noises, chosen, low) + ([] if low is None else [low])]
+            stages = [stage.clamp_(0, 1) for stage in _grow(samplers, noises, chosen, low)]
+            yield [stage[: n - start] for stage in stages + ([] if low is None else [low])]
 
     def interpolate(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Tensor:
         """[n, steps, C, H, W]: row i goes from the noise of image i of this seed to that of image i of the next."""
@@ -156,28 +173,41 @@ class Cascade(nn.Module):
             raise ValueError(f"an interpolation needs at least one row and two steps, not {n} and {steps}")
         held = _COPIES_OF_A_PATH * min(n, self.block) * steps * self._image_bytes
         limits.require_memory(held, self.device, f"paths of {steps:,} steps", "take fewer steps")
-        given, seed, generate = self._checked_labels(n, labels), _checked_seed(seed), self._generator()
+        given, seed, samplers = self._checked_labels(n, labels), _checked_seed(seed), self._samplers(len(self.levels))
+        # Around a circle, not along a line, so that the noise keeps its variance.
+        angles = torch.linspace(0, torch.pi / 2, steps, device=self.device)
+        ends = zip(self._batches(n, seed, samplers), self._batches(n, seed + 1, samplers))
+        for (start, first, chosen), (_, last, _) in ends:
+            rows = min(len(first[0]), n - start)
+            chosen = chosen if given is None else self._block_of(given, start, rows)
+            pieces = []
+            for some in angles.split(max(1, self.block // rows)):
+                noises = [_on_circle(a[:rows], b[:rows], some) for a, b in zip(first, last)]
+                images = _grow(samplers, noises, None if chosen is None else chosen[:rows].repeat(len(some)), None)[0]
+                pieces.append(images.clamp_(0, 1).unflatten(0, (len(some), rows)))
+            yield torch.cat(pieces).transpose(0, 1)
+
+    def _samplers(self, depth: int) -> list[LevelSampler]:
+        return [LevelSampler(self.level(index)) for index in range(depth)]
+
+    def _batches(self, n: int, seed: int, samplers: list[LevelSampler]) -> Iterator[tuple[int, list[Tensor], Any]]:
+        """The start, each level's noise and the labels of each batch of images.
+
+        torch's kernels round differently for each size of batch, so they get whole blocks, one at a time. Native
+        layers give an image the same bits in any batch, so they get small blocks together, and no image too many.
+        """
+        native, waiting = all(sampler.native for sampler in samplers), list[list[Any]]()
         for start, size in self._blocks(n):
-            (first, chosen), (last, _) = (self._draw(s, start, size, len(self.levels)) for s in (seed, seed + 1))
-            count = min(size, n - start)
-            chosen = chosen if given is None else self._block_of(given, start, size)
-            # Around a circle, not along a line, so that the noise keeps its variance.
-            path = [
-                [angle.cos() * a[:count] + angle.sin() * b[:count] for a, b in zip(first, last)]
-                for angle in torch.linspace(0, torch.pi / 2, steps)
-            ]
-            yield torch.stack([generate(z, None if chosen is None else chosen[:count], None)[0] for z in path], 1)
-
-    def _generator(self) -> Callable[[list[Tensor], Tensor | None, Tensor | None], list[Tensor]]:
-        """`forward` for sampling: with the weights as they now are, in the precision of training, and clamped."""
-        frozen = for_sampling(self, fold=all(level.generator != "custom" for level in self.config.levels))
-        bfloat16 = uses_bfloat16(self.config.precision, self.device)
-
-        def generate(noises: list[Tensor], labels: Tensor | None, coarse: Tensor | None) -> list[Tensor]:
-            with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, bfloat16):
-                return [stage.clamp_(0, 1) for stage in frozen(noises, labels, coarse)]
-
-        return generate
+            noises, labels = self._draw(seed, start, size, len(samplers))
+            if not native:
+                yield start, noises, labels
+                continue
+            waiting.append([*noises, labels])
+            first, end = start - sum(len(block[0]) for block in waiting[:-1]), min(start + size, n)
+            if end == n or end - first >= self.block:
+                joined: list[Any] = [None if p[0] is None else torch.cat(p)[: end - first] for p in zip(*waiting)]
+                yield first, joined[:-1], joined[-1]
+                waiting = []
 
     def _blocks(self, n: int) -> Iterator[tuple[int, int]]:
         """The start and the size of each block. On a CPU they begin small, so that a few images cost little."""
@@ -205,8 +235,12 @@ class Cascade(nn.Module):
     def _collect(self, n: int, blocks: Iterator[Tensor]) -> Tensor:
         limits.require_memory(n * self._image_bytes, self.device, f"{n:,} images", "use `stream`")
         images = torch.empty(max(n, 0), self.config.channels, *self.config.crop, device=self.device)
-        for block, (start, size) in zip(blocks, self._blocks(n)):
-            images[start : start + size] = block
+        if images.is_cpu:
+            _core.prefer_huge_pages(images.data_ptr(), images.nbytes)
+        start = 0
+        for block in blocks:
+            images[start : start + len(block)] = block
+            start += len(block)
         return images
 
     def _depth(self, coarse: Tensor | None) -> int:
@@ -250,6 +284,22 @@ class Cascade(nn.Module):
         if not single and len(found) != n:
             raise ValueError(f"labels must be one class or {n}, not {len(found)}")
         return torch.tensor(found, dtype=torch.int64).expand(n)
+
+
+def _grow(
+    levels: Sequence[Callable[..., Tensor]], noises: Sequence[Tensor], labels: Tensor | None, coarse: Tensor | None
+) -> list[Tensor]:
+    """The images of these levels, fine to coarse."""
+    stages: list[Tensor] = []
+    for level, noise in reversed(list(zip(levels, noises))):
+        stages.insert(0, level(noise, stages[0] if stages else coarse, labels))
+    return stages
+
+
+def _on_circle(first: Tensor, last: Tensor, angles: Tensor) -> Tensor:
+    """[angles * rows, ...], from the noises [rows, ...] at the two ends."""
+    angles = angles.view(-1, *[1] * first.ndim)
+    return (angles.cos() * first + angles.sin() * last).flatten(0, 1)
 
 
 def _checked_seed(seed: int | None) -> int:

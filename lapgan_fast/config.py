@@ -1,5 +1,6 @@
 """The settings of a run. A preset, a user's TOML file and keyword arguments are layers of the same tables."""
 
+import copy
 import importlib.resources
 import tomllib
 from collections.abc import Mapping
@@ -45,6 +46,7 @@ class LevelSettings(_Strict, frozen=True):
     discriminator_pace: PositiveFloat = 1.0  # D's learning rate over G's
     betas: tuple[Fraction, Fraction] = (0.5, 0.999)
     l1: Annotated[float, Field(ge=0)] = 0.0  # the weight of a refiner's distance to the real band
+    spread: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # within that, the reward for two draws differing
     shift: Annotated[int, Field(ge=0, le=64)] = 0  # D sees each image moved at random by up to this many pixels
     coarse_noise: Fraction = 0.0  # the most noise on a refiner's coarse images, which readies it for generated ones
     background_noise: Fraction = 0.0  # on all that D sees, if the images have plain backgrounds
@@ -133,6 +135,7 @@ class Layers:
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise ValueError(f"{file} is not TOML in UTF-8: {error}") from error
         self.tables = [*tables, overrides]
+        self._preset_tables, self._stored = len(self.tables) - 1 - (file is not None), dict[int, LevelSettings]()
         for table in self.tables:
             groups = [table.get(name, {}) for name in _GROUPS]
             if not all(isinstance(group, dict) for group in groups) or not all(
@@ -150,9 +153,15 @@ class Layers:
         if self.settings.size:  # Nor should a size that no cascade can have.
             self.resolve((3, *self.settings.size), classes=[], class_counts=[], training_images=1, fingerprint="")
 
+    def resuming(self, stored: dict[int, LevelSettings]) -> "Layers":
+        """These levels start from their stored settings instead of the preset, which may have changed since."""
+        layers = copy.copy(self)
+        layers._stored = stored
+        return layers
+
     def level(self, index: int, count: int) -> LevelSettings:
-        values: Table = {}
-        for table in self.tables:
+        values = self._stored[index].model_dump() if index in self._stored else {}
+        for table in self.tables[self._preset_tables if values else 0 :]:
             values |= {key: value for key, value in table.items() if key in LevelSettings.model_fields}
             values |= table.get("all", {}) | table.get("coarsest" if index == count - 1 else "refiner", {})
             values |= {str(key): level for key, level in table.get("level", {}).items()}.get(str(index), {})

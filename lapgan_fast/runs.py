@@ -132,4 +132,8 @@ def load(
         with torch.random.fork_rng([]):  # Initialising weights must not disturb the caller's random numbers.
             levels.append(Level(config, index, generator))
         load_weights(levels[-1], groups.get(progress.sampled, {}), folder.checkpoint(index))
+    # The layout in which our convolutions read their weights. A user's own nets stay as they were built.
+    for level in levels:
+        if level.settings.generator != "custom":
+            level.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Cascade(config, levels).to(default_device(device))

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "address.h"
 #include "parzen/scan.h"
 
 namespace py = pybind11;
@@ -15,17 +16,6 @@ namespace {
 #define LF_PARZEN_KERNELS(isa) &isa::kParzen,
 constexpr const ParzenKernels* kKernels[] = {LF_EACH_ISA(LF_PARZEN_KERNELS)};
 const ParzenKernels& kernels() { return *kKernels[current_level()]; }
-
-using Address = std::uintptr_t;
-
-// An address that becomes whichever pointer it is passed as.
-struct Pointer {
-  Address address;
-  template <class T>
-  operator T*() const {
-    return reinterpret_cast<T*>(address);
-  }
-};
 
 // Replaces a positive definite [n, n] matrix by the inverse of its Cholesky factor. LAPACK's result would
 // depend on the number of threads.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapgan_fast.cascade import Cascade, Level
+from lapgan_fast.cascade import Cascade, Level, LevelSampler
 from lapgan_fast.data.images import Images
 from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.conditional import log_density, squared_distances
@@ -169,12 +169,12 @@ def drawing(level: Level, source: torch.Generator) -> Callable[[Tensor | int], T
     Classes are drawn too: telling the model a test image's class would leak it into the likelihood.
     """
     counts = torch.tensor(level.config.class_counts, dtype=torch.float64)
+    sampler = LevelSampler(level)
 
     def draw(coarse: Tensor | int) -> Tensor:
         count, low = (coarse, None) if isinstance(coarse, int) else (len(coarse), coarse)
         labels = torch.multinomial(counts, count, True, generator=source).to(level.mean.device) if len(counts) else None
-        with torch.no_grad():
-            return level(level.noise(count, source), low, labels)
+        return sampler(level.noise(count, source), low, labels)
 
     return draw
 

@@ -35,6 +35,7 @@ DISCRIMINATORS: dict[str, Factory] = {
     "lsun": paper.LsunDiscriminator,
     "dcgan": dcgan.Discriminator,
 }
+NATIVE_NAMES = {"compact", "detail", "compact-bare", "patch", "patch-bare"}  # which nets/native.py runs on a CPU
 _COARSEST_ONLY = ("compact", "compact-bare", "dense", "goodfellow", "dcgan")
 
 

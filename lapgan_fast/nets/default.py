@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pixel_unshuffle
 
+from lapgan_fast.nets import native
 from lapgan_fast.nets.spec import Spec, channels_last, padded_to_multiple, with_labels
 
 
@@ -24,7 +25,7 @@ def _same(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
-class _Residual(nn.Sequential):
+class _Residual(native.Layers):
     def forward(self, maps: Tensor) -> Tensor:
         return maps + super().forward(maps)
 
@@ -35,7 +36,7 @@ class CompactGenerator(nn.Module):
         self.spec, width = spec, spec.width
         self.start = (-(-spec.size[0] // 4), -(-spec.size[1] // 4), 4 * width)
         self.project = nn.Linear(spec.noise_shape[0] + spec.classes, self.start[0] * self.start[1] * 4 * width)
-        self.layers = nn.Sequential(nn.BatchNorm2d(4 * width), _leaky())
+        self.layers = native.Layers(nn.BatchNorm2d(4 * width), _leaky())
         for maps in (2 * width, width):
             self.layers.extend(_normed(nn.ConvTranspose2d(2 * maps, maps, 4, 2, 1)))
             self.layers.extend(_Residual(*_normed(_same(maps, maps))) for _ in range(spec.depth))
@@ -47,7 +48,7 @@ class CompactGenerator(nn.Module):
     def forward(self, noise: Tensor, low: None, labels: Tensor | None) -> Tensor:
         # At a weight of one, a label would be lost among the noise.
         code = with_labels(noise / 4, labels, self.spec.classes) * 4
-        image = self.layers(channels_last(self.project(code).view(-1, *self.start).permute(0, 3, 1, 2)))
+        image = self.layers(channels_last(native.run([self.project], code).view(-1, *self.start).permute(0, 3, 1, 2)))
         return image[:, :, : self.spec.size[0], : self.spec.size[1]]
 
 
@@ -61,15 +62,16 @@ class _Verdict(nn.Module):
 
     def forward(self, features: Tensor, labels: Tensor | None) -> Tensor:
         """features is [B, positions, F]."""
-        logits = self.linear(features)
-        return logits if self.classes is None else logits + features @ self.classes(labels)[:, :, None]
+        direction = self.linear.weight if self.classes is None else self.linear.weight + self.classes(labels)
+        # A matrix product with one column is slower than this.
+        return (features * direction[:, None]).sum(2, keepdim=True) + self.linear.bias
 
 
 class CompactDiscriminator(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         width = -(-spec.width // 2)
-        self.layers = nn.Sequential(_same(spec.channels, width), _leaky())
+        self.layers = native.Layers(_same(spec.channels, width), _leaky())
         for maps in (2 * width, 4 * width):
             self.layers.extend(_normed(nn.Conv2d(maps // 2, maps, 4, 2, 1)))
             self.layers.extend(layer for _ in range(spec.depth) for layer in _normed(_same(maps, maps)))
@@ -90,7 +92,7 @@ class DetailGenerator(nn.Module):
         self.classes = (
             nn.Embedding(spec.classes, width, _weight=torch.zeros(spec.classes, width)) if spec.classes else None
         )
-        self.layers = nn.Sequential(_leaky())
+        self.layers = native.Layers(_leaky())
         if spec.depth:
             inner = (_Residual(_same(2 * width, 2 * width), _leaky()) for _ in range(2 * spec.depth))
             down, up = nn.Conv2d(width, 2 * width, 2, 2), nn.ConvTranspose2d(2 * width, width, 2, 2)
@@ -101,8 +103,10 @@ class DetailGenerator(nn.Module):
         self.layers.extend([_same(width, width), _leaky(), nn.ConvTranspose2d(width, half, 4, 2, 1), _leaky(), last])
 
     def forward(self, noise: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
-        planes = padded_to_multiple(torch.cat([low, 0.3 * noise], 1), 4, "replicate")
-        maps = self.first(channels_last(pixel_unshuffle(planes, 2)))
+        # Joined along the last axis of their memory, the planes stay channels-last.
+        planes = torch.cat([low.movedim(1, -1), 0.3 * noise.movedim(1, -1)], -1).movedim(-1, 1)
+        planes = padded_to_multiple(planes, 4, "replicate")
+        maps = native.run([self.first], channels_last(pixel_unshuffle(planes, 2)))
         if self.classes is not None:
             maps += self.classes(labels)[:, :, None, None]
         return self.layers(maps)[:, :, : self.size[0], : self.size[1]]
@@ -114,7 +118,7 @@ class PatchDiscriminator(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         width, self.stride = spec.width, 4 << spec.depth
-        self.layers = nn.Sequential(
+        self.layers = native.Layers(
             nn.Conv2d(2 * spec.channels, width, 4, 2, 1), _leaky(), *_normed(_same(width, width))
         )
         for _ in range(1 + spec.depth):
@@ -130,7 +134,7 @@ class PatchDiscriminator(nn.Module):
 def without_norms(kind: type[CompactDiscriminator | PatchDiscriminator], spec: Spec) -> nn.Module:
     """Slower to start, but in long runs it does not overpower the generator."""
     net = kind(spec)
-    net.layers = nn.Sequential(*(layer for layer in net.layers if not isinstance(layer, nn.BatchNorm2d)))
+    net.layers = native.Layers(*(layer for layer in net.layers if not isinstance(layer, nn.BatchNorm2d)))
     for layer in net.layers:
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, 0.2)

@@ -1,4 +1,4 @@
-"""What the nets compute in, and their form for sampling."""
+"""The form of a net for sampling on torch's kernels."""
 
 import copy
 import itertools
@@ -11,16 +11,6 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 Net = TypeVar("Net", bound=nn.Module)
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
-
-
-def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    """Where the hardware lacks it, bfloat16 is far slower than float32."""
-    if precision != "auto":
-        return precision == "bfloat16"
-    if device.type == "cuda":
-        with torch.cuda.device(device):  # torch answers for the current GPU.
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def for_sampling(net: Net, fold: bool) -> Net:

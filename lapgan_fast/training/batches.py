@@ -16,9 +16,16 @@ from lapgan_fast.pyramid.ops import gaussian_pyramid
 class Batch(NamedTuple):
     """Standardised for the nets."""
 
-    real: Tensor  # [B, C, H, W]
-    low: Tensor | None  # the same, reduced and enlarged again
+    images: Tensor  # [B, C, H, W]
+    low: Tensor | None  # the real images, reduced and enlarged again
     labels: Tensor | None
+
+    def first(self, count: int) -> "Batch":
+        return Batch._make(None if values is None else values[:count] for values in self)
+
+    @staticmethod
+    def joined(one: "Batch", other: "Batch") -> "Batch":
+        return Batch._make(None if a is None or b is None else torch.cat([a, b]) for a, b in zip(one, other))
 
 
 def pixel_statistics(images: Images, config: Config, index: int) -> tuple[Tensor, Tensor]:
@@ -30,11 +37,11 @@ def pixel_statistics(images: Images, config: Config, index: int) -> tuple[Tensor
     return mean, deviation
 
 
-def shifted(images: Tensor, most: int) -> Tensor:
+def shifted(images: Tensor, most: int, random: torch.Generator | None = None) -> Tensor:
     """Each of [B, C, H, W] moved by up to `most` pixels along each axis, with zeros behind it."""
     count, channels, height, width = images.shape
     padded = pad(images, (most,) * 4).permute(0, 2, 3, 1)
-    top, left = torch.randint(2 * most + 1, (2, count, 1, 1), device=images.device)
+    top, left = torch.randint(2 * most + 1, (2, count, 1, 1), generator=random, device=images.device)
     rows, columns = (torch.arange(side, device=images.device) for side in (height, width))
     places = ((top + rows[:, None]) * padded.shape[2] + left + columns).view(count, -1, 1).expand(-1, -1, channels)
     return padded.flatten(1, 2).gather(1, places).view(count, height, width, channels).permute(0, 3, 1, 2)
@@ -60,7 +67,8 @@ class Store:
 class Batches:
     """`fetch` needs the host, and `prepare` only the device, so that it can be part of a CUDA graph."""
 
-    def __init__(self, store: Store, level: Level) -> None:
+    def __init__(self, store: Store, level: Level, random: torch.Generator | None = None) -> None:
+        self._random = random  # for crops, flips and noise; None is the device's default
         self.store, self.images, self.level, self.config = store, store.images, level, level.config
         self.slack = (self.config.size[0] - self.config.crop[0], self.config.size[1] - self.config.crop[1])
         self.corners = self.config.crops == "corners" and any(self.slack)
@@ -90,10 +98,10 @@ class Batches:
         return pixels, items
 
     def prepare(self, pixels: Tensor, items: Tensor) -> Batch:
-        """Crops and flips use torch's generator."""
         images, index = self.images.scaled(self._cropped(pixels, items[:, 2])), self.level.spec.level
         if self.config.mirror:
-            images = torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(3), images)
+            flipped = torch.rand(len(images), 1, 1, 1, generator=self._random, device=images.device) < 0.5
+            images = torch.where(flipped, images.flip(3), images)
         levels = gaussian_pyramid(images, sizes=self.config.sizes[: index + 1], filter=self.config.filter)
         low = None
         if not self.level.spec.coarsest:
@@ -104,7 +112,8 @@ class Batches:
         """Noise of a random strength, mostly in brightness, as a generator's errors are."""
         if not self.level.settings.coarse_noise:
             return coarse
-        noise, strength = torch.randn(coarse.shape, device=coarse.device), torch.rand_like(coarse[:, :1, :1, :1])
+        noise = torch.randn(coarse.shape, generator=self._random, device=coarse.device)
+        strength = torch.rand(len(coarse), 1, 1, 1, generator=self._random, device=coarse.device)
         return torch.addcmul(coarse, noise[:, :1] + noise / 2, strength, value=self.level.settings.coarse_noise)
 
     def _cropped(self, pixels: Tensor, corner: Tensor) -> Tensor:
@@ -113,7 +122,9 @@ class Batches:
         if self.corners:
             top, left = corner // 2 * self.slack[0], corner % 2 * self.slack[1]
         else:
-            top, left = (torch.randint_like(corner, slack + 1) for slack in self.slack)
+            top, left = (
+                corner.new_empty(len(corner)).random_(slack + 1, generator=self._random) for slack in self.slack
+            )
         height, width = self.config.crop
         windows = pixels.unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
         return windows[torch.arange(len(pixels), device=pixels.device), top, left]

@@ -11,7 +11,7 @@ from torch import Tensor
 _EAGER_CALLS = 2
 
 
-class Replayed:
+class GraphedStep:
     """Calls `function`, which must never wait for the device, on tensors that keep their shapes."""
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
@@ -64,7 +64,7 @@ class Replayed:
         return graph
 
 
-class Lane:
+class LevelStream:
     """A level's own stream on a GPU, with a short queue, so that levels overlap and each goes at its own pace."""
 
     def __init__(self, device: torch.device, alone: bool = False) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lapgan_fast import limits, nets
 from lapgan_fast.cascade import net_spec
 from lapgan_fast.config import Config
-from lapgan_fast.nets.inference import uses_bfloat16
+from lapgan_fast.nets.precision import uses_bfloat16
 
 _PROBE_BATCH, _LARGEST_USUAL_BATCH = 2, 1024
 # A step's peak, with its gradients and temporaries, measured 1.3 to 3 times what autograd holds, over the presets.

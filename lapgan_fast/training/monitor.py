@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,9 +12,11 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lapgan_fast import export, files
-from lapgan_fast.cascade import Cascade, Level
+from lapgan_fast.cascade import Cascade, Level, LevelSampler
 from lapgan_fast.data.images import Images
 from lapgan_fast.runs import Progress, Run
+
+_MATPLOTLIB_LOCK = threading.Lock()  # Levels train in threads, and matplotlib is not safe for them.
 
 
 def overview(cascade: Cascade) -> Any:
@@ -59,8 +62,7 @@ class Monitor:
         if labels is None and cascade.classes:
             labels = torch.arange(len(some), device=cascade.device) % len(cascade.classes)
         coarse: Tensor | None = None if level.spec.coarsest else real[self.index + 1]
-        with torch.no_grad():
-            made = level(level.noise(len(some), torch.Generator().manual_seed(0)), coarse, labels)
+        made = LevelSampler(level)(level.noise(len(some), torch.Generator().manual_seed(0)), coarse, labels)
         shown = made if coarse is None else export.side_by_side([coarse, made, real[self.index]]).flatten(0, 1)
         (self.run.folder / "grids").mkdir(exist_ok=True)
         picture = export.grid(shown, 6 if coarse is None else 12)
@@ -80,6 +82,11 @@ def _log_lines(run: Run, index: int) -> Iterator[dict[str, float]]:
 
 
 def plot_losses(run: Run, sizes: tuple[tuple[int, int], ...]) -> None:
+    with _MATPLOTLIB_LOCK:
+        _plot_losses(run, sizes)
+
+
+def _plot_losses(run: Run, sizes: tuple[tuple[int, int], ...]) -> None:
     figure = Figure(figsize=(4 * len(sizes), 3), layout="constrained")
     for index, (axes, size) in enumerate(zip(figure.subplots(1, len(sizes), squeeze=False)[0], sizes)):
         lines = [line for line in _log_lines(run, index) if "generator" in line]

@@ -16,7 +16,7 @@ _PATIENCE = datetime.timedelta(days=30)
 
 
 @dataclass(frozen=True)
-class Team:
+class RankGroup:
     """The ranks that train one level. Rank 0 of a team writes its files."""
 
     group: Any = None
@@ -44,14 +44,14 @@ class World:
         if self.size > 1:
             distributed.barrier()
 
-    def assign(self, levels: Sequence[int]) -> tuple[list[int], Team]:
+    def assign(self, levels: Sequence[int]) -> tuple[list[int], RankGroup]:
         """This rank's levels and team. Every rank must call it."""
         if self.size <= len(levels):
-            return list(levels[self.rank :: self.size]), Team()
+            return list(levels[self.rank :: self.size]), RankGroup()
         members = [list(range(first, self.size, len(levels))) for first in range(len(levels))]
         groups = [distributed.new_group(ranks, _PATIENCE) for ranks in members]
         position, ours = divmod(self.rank, len(levels))
-        return [levels[ours]], Team(groups[ours], position, len(members[ours]))
+        return [levels[ours]], RankGroup(groups[ours], position, len(members[ours]))
 
 
 @contextmanager

@@ -19,10 +19,10 @@ from lapgan_fast.data.manifest import Manifest
 from lapgan_fast.data.sources import Wanted
 from lapgan_fast.data.splits import Data
 from lapgan_fast.runs import Progress, Run
-from lapgan_fast.training import folder, memory, monitor, ranks
+from lapgan_fast.training import folder, memory, monitor, ranks, schedule
 from lapgan_fast.training.batches import Store
-from lapgan_fast.training.duel import Duel
-from lapgan_fast.training.loop import Budget, LevelLoop, Options, train_together
+from lapgan_fast.training.level_trainer import LevelTrainer
+from lapgan_fast.training.loop import Budget, LevelLoop, Options
 
 DEFAULT_MINUTES = 10.0
 
@@ -75,7 +75,7 @@ def train(
         raise ValueError(f"give the data to train on: a folder, an archive, an array, or {', '.join(loader.NAMES)}")
 
     with ranks.joined(runs.default_device(device)) as world, ExitStack() as stack:
-        loaded, resolved, manifest = _load(run, layers, data, hints, accept_data)
+        loaded, resolved, manifest = _load(run, layers, data, hints, accept_data, levels if retrain else ())
         chosen = sorted(set(range(len(resolved.levels)) if levels is None else levels), reverse=True)
         if not chosen or chosen[-1] < 0 or chosen[0] >= len(resolved.levels):
             raise ValueError(f"levels must be among 0 to {len(resolved.levels) - 1}, not {levels}")
@@ -89,17 +89,17 @@ def train(
 
         ours, team = world.assign(chosen)
         options = Options(checkpoint_seconds, tensorboard, plots=world.rank == 0)
-        # A GPU has room for all levels at once. Cores that one level fills gain nothing by sharing.
-        groups = [ours] if world.device.type == "cuda" else [[index] for index in ours]
-        shares = [sum(resolved.levels[index].share for index in group) for group in groups]
-        store, factories = Store(loaded.train, world.device), (generator, discriminator)
+        allotment = schedule.allot(resolved, ours, world.device, torch.get_num_threads())
         validation = loaded.validation if len(loaded.validation) else loaded.train  # There may be too few to spare.
-        stack.enter_context(torch.enable_grad())
-        for group, share in zip(groups, shares):
-            seconds = 60 * (minutes or DEFAULT_MINUTES) * share / sum(shares)
+        store, loops = Store(loaded.train, world.device), []
+        for index in ours:
+            seconds = 60 * (minutes or DEFAULT_MINUTES) * allotment.time[index]
             budget = Budget(steps=steps) if steps else Budget(seconds=seconds)
-            duels = [Duel(resolved, i, store, team, factories) for i in group if budget.used(_progress(run, i)) < 1]
-            train_together([LevelLoop(run, duel, validation, options) for duel in duels], budget)
+            if budget.used(_progress(run, index)) < 1:
+                trainer = LevelTrainer(resolved, index, store, team, (generator, discriminator))
+                loops.append(LevelLoop(run, trainer, validation, budget, options))
+        with torch.enable_grad():
+            schedule.train_side_by_side(loops, allotment)
         world.wait()
 
         if not all(run.checkpoint(index).exists() for index in range(len(resolved.levels))):
@@ -115,7 +115,9 @@ def _progress(run: Run, index: int) -> Progress:
     return run.restore(index, only_sampled=True)[1] if run.checkpoint(index).exists() else Progress()
 
 
-def _load(run: Run, layers: Layers, source: Any, hints: Hints, accept_changes: bool) -> tuple[Data, Config, Manifest]:
+def _load(
+    run: Run, layers: Layers, source: Any, hints: Hints, accept_changes: bool, afresh: Sequence[int] | None
+) -> tuple[Data, Config, Manifest]:
     """The data, the whole configuration that follows from it, and the record of it to store."""
     settings = layers.settings
     old = run.read()[0] if folder.trained_levels(run) else None
@@ -130,6 +132,9 @@ def _load(run: Run, layers: Layers, source: Any, hints: Hints, accept_changes: b
     loader.report(source, data)
     # This choice shapes the nets, so it stays as it was first made.
     plain = data.train.has_plain_backgrounds() if old is None else old.plain_backgrounds
+    if old is not None and old.preset == layers.preset:
+        kept = set(folder.trained_levels(run)) - set(afresh or ())
+        layers = layers.resuming({index: level for index, level in enumerate(old.levels) if index in kept})
     return data, _resolve(layers, data, plain), manifest
 
 

@@ -10,8 +10,8 @@ from lapgan_fast.config import Layers
 from lapgan_fast.data.images import Images
 from lapgan_fast.parzen.engine import Engine
 from lapgan_fast.training.batches import Store
-from lapgan_fast.training.duel import Duel
-from lapgan_fast.training.ranks import Team
+from lapgan_fast.training.level_trainer import LevelTrainer
+from lapgan_fast.training.ranks import RankGroup
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -112,10 +112,12 @@ def test_a_replayed_step_equals_an_eager_one(optimizer, shapes, monkeypatch):
     facts = {"classes": [], "class_counts": [], "training_images": 120, "fingerprint": ""}
     config = Layers("default", None, settings).resolve((3, 16, 16), **facts)
     for index in range(2):
-        replayed, eager = (Duel(config, index, Store(Images(shapes[0]), torch.device("cuda")), Team()) for _ in "ab")
-        eager.replayed = None
+        replayed, eager = (
+            LevelTrainer(config, index, Store(Images(shapes[0]), torch.device("cuda")), RankGroup()) for _ in "ab"
+        )
+        eager.graphed = None
         # Eight steps cross three epochs, and SGD's settings change with each.
-        assert_close(*(torch.stack([duel.step(step) for step in range(8)]) for duel in (replayed, eager)))
+        assert_close(*(torch.stack([trainer.step(step) for step in range(8)]) for trainer in (replayed, eager)))
         assert_close(replayed.state(), eager.state())
 
 

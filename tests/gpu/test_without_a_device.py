@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lapgan_fast as lf
 from lapgan_fast import backends, runs
-from lapgan_fast.nets.inference import uses_bfloat16
+from lapgan_fast.nets.precision import uses_bfloat16
 from lapgan_fast.pyramid import device_tables, filters
 from lapgan_fast.training import graphs, ranks
 
@@ -90,7 +90,7 @@ def test_an_old_graph_is_gone_before_the_next_is_captured(monkeypatch):
 
     monkeypatch.setattr(graphs, "torch", stand_in := mock.MagicMock())
     stand_in.cuda.CUDAGraph = Graph
-    step = graphs.Replayed(lambda x: 2 * x, torch.device("cuda", 0))
+    step = graphs.GraphedStep(lambda x: 2 * x, torch.device("cuda", 0))
     for epoch in (0, 0, 0, 0, 1):
         step(0, epoch, torch.ones(1))
     assert events == ["capture", "replay", "replay", "reset", "capture", "replay"]

@@ -71,3 +71,15 @@ def test_z_scored_pixels_are_not_held_within_one_deviation(tmp_path):
     cascade = lf.train(images, tmp_path, steps=1, generator_width=4, pixels="per-channel")
     assert cascade.config.plain_backgrounds
     assert cascade.level(1).generator(1e4 * torch.randn(16, 128), None, None).max() > 4
+
+
+def test_the_energy_score_makes_a_refiner_use_its_noise(tmp_path):
+    """The images' detail is pure noise, so a refiner can lower the L1 distance only by adding none."""
+    images = np.random.default_rng(0).integers(98, 158, (200, 16, 16, 1), dtype=np.uint8)
+    differences = []
+    for spread in (0, 0.5):
+        options = {"generator_width": 8, "discriminator_width": 1, "l1": 1000, "learning_rate": 3e-3, "device": "cpu"}
+        cascade = lf.train(images, tmp_path / str(spread), steps=150, refiner={"spread": spread}, **options)
+        first, second = cascade.refine(torch.full((2, 1, 8, 8), 0.5), seed=0)
+        differences.append(255 * (first - second).abs().mean())
+    assert differences[0] < 2 and differences[1] > 10  # Two real images differ by 20.

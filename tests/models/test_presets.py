@@ -9,11 +9,11 @@ import lapgan_fast as lf
 from lapgan_fast.config import Layers, presets
 from lapgan_fast.data.images import Images
 from lapgan_fast.training.batches import Store
-from lapgan_fast.training.duel import Duel
-from lapgan_fast.training.ranks import Team
+from lapgan_fast.training.level_trainer import LevelTrainer
+from lapgan_fast.training.ranks import RankGroup
 
 
-def duel(preset, index, classes=10, **settings):
+def trainer(preset, index, classes=10, **settings):
     layers = Layers(preset, None, settings)
     size = layers.settings.size or (32, 32)
     pixels = np.random.default_rng(0).integers(0, 256, (8, *size, 3), dtype=np.uint8)
@@ -24,7 +24,7 @@ def duel(preset, index, classes=10, **settings):
         "fingerprint": "",
     }
     images = Images(pixels, np.arange(8) if classes else None)
-    return Duel(layers.resolve(images.shape, **facts), index, Store(images, torch.device("cpu")), Team())
+    return LevelTrainer(layers.resolve(images.shape, **facts), index, Store(images, torch.device("cpu")), RankGroup())
 
 
 def weights(net):
@@ -45,12 +45,12 @@ def test_level_sizes():
         "stl10-paper": [96, 64, 32, 16, 8],
         "lsun-paper": [64, 32, 16, 8, 4],
     }.items():
-        config = duel(preset, len(sides) - 1).config
+        config = trainer(preset, len(sides) - 1).config
         assert config.level_sizes == tuple((side, side) for side in sides) and config.filter == "lapgan"
 
 
 def test_cifar10_paper():
-    coarsest, finest = duel("cifar10-paper", 2, classes=0), duel("cifar10-paper", 0)
+    coarsest, finest = trainer("cifar10-paper", 2, classes=0), trainer("cifar10-paper", 0)
     assert weights(coarsest.level) == [(1200, 100), (1200, 1200), (192, 1200)]
     assert weights(coarsest.discriminator) == [(600, 192), (600, 600), (1, 600)]
     assert weights(finest.level) == [(64, 4, 7, 7), (28 * 28, 10), (64, 65, 7, 7), (3, 64, 5, 5)]
@@ -60,8 +60,8 @@ def test_cifar10_paper():
 
 
 def test_an_epoch_has_each_of_the_four_crops_once():
-    finest = duel("cifar10-paper", 0)
-    seen = finest.batches.prepare(*finest.batches.fetch(0, 0, 32)).real * finest.level.deviation + finest.level.mean
+    finest = trainer("cifar10-paper", 0)
+    seen = finest.batches.prepare(*finest.batches.fetch(0, 0, 32)).images * finest.level.deviation + finest.level.mean
     images = finest.batches.images.tensor()
     crops = torch.cat([images[..., top : top + 28, left : left + 28] for top in (0, 4) for left in (0, 4)])
     distance, index = lf.nearest(seen, crops)
@@ -69,7 +69,7 @@ def test_an_epoch_has_each_of_the_four_crops_once():
 
 
 def test_the_dense_generator_does_not_collapse_under_the_papers_sgd():
-    level = duel("cifar10-paper", 2, classes=0, generator_width=600, discriminator_width=100, batch_size=32)
+    level = trainer("cifar10-paper", 2, classes=0, generator_width=600, discriminator_width=100, batch_size=32)
     for step in range(300):
         level.step(step)
     real = lf.pyr_down(level.batches.images.tensor()[..., :28, :28], 8, filter="box")
@@ -77,7 +77,7 @@ def test_the_dense_generator_does_not_collapse_under_the_papers_sgd():
 
 
 def test_lsun_paper():
-    level = duel("lsun-paper", 3, classes=0)
+    level = trainer("lsun-paper", 3, classes=0)
     assert weights(level.level) == [(64, 4, 7, 7), (368, 16, 7, 7), (128, 92, 7, 7), (224, 32, 5, 5), (3, 224, 7, 7)]
     assert weights(level.discriminator) == [(48, 3, 3, 3), (448, 12, 5, 5), (416, 28, 7, 7), (1, 416)]
     block = "Conv2d ReLU BatchNorm2d"
@@ -88,7 +88,7 @@ def test_lsun_paper():
 
 
 def test_gan():
-    level = duel("gan", 0, classes=0)
+    level = trainer("gan", 0, classes=0)
     assert weights(level.level) == [(8000, 100), (8000, 8000), (3072, 8000)]
     assert weights(level.discriminator) == [(1600, 3072), (1600, 1600), (1, 1600)]
     assert (
@@ -99,7 +99,7 @@ def test_gan():
 
 
 def test_dcgan():
-    level = duel("dcgan", 0)
+    level = trainer("dcgan", 0)
     assert weights(level.level) == [(110, 256, 4, 4), (256, 128, 4, 4), (128, 64, 4, 4), (64, 3, 4, 4)]
     assert weights(level.discriminator) == [(64, 13, 4, 4), (128, 64, 4, 4), (256, 128, 4, 4), (1, 256, 4, 4)]
     assert kinds(level.level.generator.layers) == "ConvTranspose2d BatchNorm2d ReLU " * 3 + "ConvTranspose2d Tanh"
@@ -110,7 +110,7 @@ def test_dcgan():
 
 @pytest.mark.parametrize(("epoch", "momentum"), [(0, 0.5), (100, 0.58), (1000, 0.8)])
 def test_sgd_follows_the_papers_schedule_with_damped_momentum(epoch, momentum):
-    level = duel("cifar10-paper", 2, batch_size=8)
+    level = trainer("cifar10-paper", 2, batch_size=8)
     level.step(epoch * 8)  # 32 crops, of which D sees 4 a step
     optimizer, bias = level.optimizers["generator_optimizer"], level.level.generator.layers[4].bias
     before, velocity = bias.detach().clone(), optimizer.state[bias]["momentum_buffer"].clone()

@@ -3,10 +3,12 @@
 import json
 import random
 import resource
+import runpy
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import filelock
 import pytest
@@ -230,3 +232,11 @@ def test_ranks_that_outnumber_levels_share_one(command, cli, tmp_path):
     torchrun(2, *command, "--steps", "1", "--out", tmp_path / "shared", "--level", "1")
     half, shared = (tensors(tmp_path / name)["level-1.safetensors"] for name in ("half", "shared"))
     assert not torch.allclose(*(found["discriminator_optimizer.0.exp_avg"] for found in (half, shared)), rtol=0.05)
+
+
+def test_a_packed_run_goes_on_from_its_weights(trained, shapes_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["pack_run.py", str(trained), str(tmp_path)])
+    runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "pack_run.py"))
+    before = lf.load(tmp_path).sample(4, seed=0)
+    after = lf.train(shapes_file, tmp_path, steps=302, levels=[0]).sample(4, seed=0)
+    assert step(tmp_path, 0) == 302 and 0 < (after - before).abs().mean() < 0.01

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ import torch
 from made_folders import fill
 
 import lapgan_fast as lf
-from lapgan_fast import limits
+from lapgan_fast import limits, runs
 from lapgan_fast.runs import Run
 from lapgan_fast.training import loop
 
@@ -55,17 +56,18 @@ def test_no_output_replaces_an_input_the_data_or_a_runs_files(tmp_path, cli, mon
     lf.train("photos", "photos/run", steps=2, **SMALL)
 
 
-def test_an_interrupted_retraining_resumes_and_a_finished_one_starts_again(shapes, tmp_path, monkeypatch):
+def test_an_interrupted_retraining_resumes_and_a_finished_one_starts_again(shapes, tmp_path, monkeypatch, threads):
+    threads(1)
     lf.train(shapes, tmp_path, steps=9, **SMALL)
-    taken, step = [], loop.Duel.step
+    taken, step = [], loop.LevelTrainer.step
 
-    def interrupted_once(duel, number):
-        taken.append((duel.index, number))
-        if taken == [(1, 0), (1, 1), (1, 2), (0, 0)]:
-            os.kill(os.getpid(), loop.signal.SIGTERM)
-        return step(duel, number)
+    def interrupted_once(trainer, number):
+        taken.append((trainer.index, number))
+        if taken[-1] == (0, 0) and taken.count((0, 0)) == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(trainer, number)
 
-    monkeypatch.setattr(loop.Duel, "step", interrupted_once)
+    monkeypatch.setattr(loop.LevelTrainer, "step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         lf.train(shapes, tmp_path, steps=3, levels=[0, 1], retrain=True, **SMALL)
     lf.train(shapes, tmp_path, steps=3, levels=[0, 1], retrain=True, **SMALL)
@@ -113,7 +115,7 @@ def test_a_write_error_names_the_file(trained, tmp_path, cli, out):
 
 def test_what_cannot_fit_is_refused_before_it_starts(trained, shapes_file, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(limits, "memory_bytes", lambda _: 2**31)
-    monkeypatch.setattr(lf.Cascade, "forward", None)
+    monkeypatch.setattr(runs.Level, "forward", None)
     run, grid = tmp_path / "run", tmp_path / "grid.png"
     assert "lower the batch size" in cli("train", shapes_file, "--out", run, "--batch-size", 65536, fails=True)
     with pytest.raises(ValueError, match="the nets' widths"):

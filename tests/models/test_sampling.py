@@ -5,7 +5,7 @@ from PIL import Image
 
 import lapgan_fast as lf
 from lapgan_fast import export, runs
-from lapgan_fast.nets.inference import uses_bfloat16
+from lapgan_fast.nets.precision import uses_bfloat16
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,42 @@
+"""What the nets compute in, and on which kernels. Training and sampling both ask here."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lapgan_fast.nets import default, native
+
+NATIVE_NETS = (
+    default.CompactGenerator,
+    default.DetailGenerator,
+    default.CompactDiscriminator,
+    default.PatchDiscriminator,
+)
+
+
+def uses_bfloat16(precision: str, device: torch.device) -> bool:
+    """Where the hardware lacks it, bfloat16 is far slower than float32."""
+    if precision != "auto":
+        return precision == "bfloat16"
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # torch answers for the current GPU.
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def runs_natively(net: nn.Module) -> bool:
+    if type(net) not in NATIVE_NETS:
+        return False
+    weight = next(net.parameters())
+    return weight.is_cpu and weight.dtype == torch.float32
+
+
+def arithmetic(
+    natively: bool, bfloat16: bool, device: torch.device, threads: int, batches: int = 1
+) -> AbstractContextManager[Any]:
+    """The context to call a net in. Only native layers can take several `batches` in one call."""
+    if natively:
+        return native.enabled(native.Options(bfloat16, threads, batches))
+    return torch.autocast(device.type, torch.bfloat16, enabled=bfloat16)
