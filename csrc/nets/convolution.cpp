@@ -12,7 +12,6 @@ namespace {
 constexpr bool kManyRegisters = LF_VECTOR_BYTES == 64;
 constexpr int kMostVectors = kManyRegisters ? 4 : 2;
 constexpr int tile_pixels(int vectors) { return vectors == 1 ? 12 : vectors == kMostVectors ? 6 : 8; }
-constexpr int kTallestTile = 12;
 // Small images travel in groups of about this many pixels, which share each pass over the weights.
 constexpr Index kGroupPixels = 192;
 // The weights' gradient takes as many images at a time as fit in this part of the second cache.
@@ -28,11 +27,15 @@ class Scratch {
   }
   template <class T>
   T* part(int number) const {
-    thread_local Memory memory;
-    return reinterpret_cast<T*>(memory.reserve(starts_[count_]) + starts_[number]);
+    return reinterpret_cast<T*>(memory().reserve(starts_[count_]) + starts_[number]);
   }
 
  private:
+  static Memory& memory() {
+    thread_local Memory kept;
+    return kept;
+  }
+
   Index starts_[8] = {};
   int count_ = 0;
 };
@@ -56,7 +59,7 @@ class Convolver {
     const Index padded_units = round_up(group * image_units_, L), parts = out_scale_ * out_scale_ * panels_;
     Scratch scratch;
     const int packed = scratch.ask(parts * panel_units_), padded = scratch.ask(threads * padded_units);
-    const int offsets = scratch.ask(4 * (group * pixels_ + kTallestTile)), ends = scratch.ask(2 * panels_ * width_);
+    const int offsets = scratch.ask(4 * group * pixels_), ends = scratch.ask(2 * panels_ * width_);
     const int columns = scratch.ask(transposed_ ? 0 : threads * L * depth_);
     Unit *const all_packed = scratch.part<Unit>(packed), *const all_padded = scratch.part<Unit>(padded);
     Unit* const all_columns = scratch.part<Unit>(columns);

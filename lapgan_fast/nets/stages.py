@@ -71,11 +71,14 @@ class _Stage:
 
     def native(self) -> _core.Stage:
         images, channels, height, width = self.shape
-        convolution: Any = bool(self.convolution), bool(self.convolution and self.convolution.transposed), self.geometry
-        norm: Any = (False, False, 0, 0)
-        if self.norm is not None:
-            norm = (True, not self.norm.training, self.norm.epsilon, self.norm.momentum)
-        return _core.Stage(*convolution, *norm, *(self.slope, images * height * width, channels))
+        transposed = self.convolution is not None and self.convolution.transposed
+        fields: list[Any] = [self.convolution is not None, transposed, self.geometry]
+        if self.norm is None:
+            fields += [False, False, 0, 0]
+        else:
+            fields += [True, not self.norm.training, self.norm.epsilon, self.norm.momentum]
+        fields += [self.slope, images * height * width, channels]
+        return _core.Stage(*fields)
 
 
 def _convolving(layer: _Convolution, shape: Shape) -> _Stage:

@@ -90,12 +90,15 @@ def blend(
         checks.require(~wrapped, "uint8 weights have wrapped around: for a mask of 0..255, use 255 - mask", wait=False)
     if _broadcast(total.shape, images[0].shape, "weights and images")[-2:] != size:
         raise ValueError(f"weights of shape {list(total.shape)} do not broadcast to images of size {list(size)}")
+    unweighted = total == 0
+    total = total.masked_fill(unweighted, 1)
     mixed: list[Tensor] = []
     for image, weight in zip(images, maps):
-        share = torch.where(total == 0, 1 / len(images), weight / torch.where(total == 0, 1, total))
+        share = (weight / total).masked_fill_(unweighted, 1 / len(images))
         shares = gaussian_pyramid(share.expand(*share.shape[:-2], *size), levels, filter=filter)
         bands = laplacian_pyramid(image.to(real), levels, filter=filter)
         mixed = [*map(torch.addcmul, mixed, bands, shares)] if mixed else [*map(torch.mul, bands, shares)]
+        del share, shares, bands  # The next image's can then reuse their memory.
     result = reconstruct(mixed, filter=filter)
     return (result if dtype.is_floating_point else (result + 0.5).floor().clamp(0, 255)).to(dtype)
 
