@@ -60,7 +60,8 @@ class Convolver {
     Scratch scratch;
     const int packed = scratch.ask(parts * panel_units_), padded = scratch.ask(threads * padded_units);
     const int offsets = scratch.ask(4 * group * pixels_), ends = scratch.ask(2 * panels_ * width_);
-    const int columns = scratch.ask(transposed_ ? 0 : threads * L * depth_);
+    const int columns = scratch.ask(transposed_ ? 0 : threads * L * depth_),
+              by_channel = scratch.ask(thin_ ? panel_units_ : 0);
     Unit *const all_packed = scratch.part<Unit>(packed), *const all_padded = scratch.part<Unit>(padded);
     Unit* const all_columns = scratch.part<Unit>(columns);
     list_pixels(group, scratch.part<Index>(offsets));
@@ -72,6 +73,7 @@ class Convolver {
       transposed_ ? pack_phase(weights, part / panels_, part % panels_, panel)
                   : pack_window(weights, part, all_columns + worker * L * depth_, panel);
     });
+    if (thin_) order_by_channel(all_packed, scratch.part<Unit>(by_channel));
     // With too few groups for the threads, a group's phases and panels become tasks of their own.
     const Index splits = threads > 1 && groups < 4 * threads ? parts : 1;
     parallel_for(groups * splits, threads, [&](Index task, int worker) {
@@ -154,10 +156,18 @@ class Convolver {
     }
   }
 
+  // From a panel to [channels, depth].
+  void order_by_channel(const Unit* panel, Unit* to) {
+    by_channel_ = to;
+    for (Index c = 0; c < out_channels_; ++c)
+      for (Index k = 0; k < depth_; ++k) to[c * depth_ + k] = panel[k * width_ + c];
+  }
+
   void multiply(const Unit* in, Index pixels, const Unit* weights, Index phase, Index panel, float* out) const {
     const Index down = phase / out_scale_, across = phase % out_scale_;
     in += first_input(down) * pitch_ + first_input(across) * pixel_units_;
     out += (down * out_scale_ * g_.width + across) * out_channels_;
+    if (thin_) return out_channels_ == 1 ? multiply_thin<1>(in, pixels, out) : multiply_thin<3>(in, pixels, out);
     if (width_ == L) return multiply<1>(in, pixels, weights, panel * width_, out);
     if (width_ == 2 * L) return multiply<2>(in, pixels, weights, panel * width_, out);
     if constexpr (kMostVectors > 2)
@@ -199,6 +209,38 @@ class Convolver {
     }
   }
 
+  // An image's one or three channels would leave most lanes empty, so here the lanes run along the window instead.
+  template <int Channels>
+  __attribute__((noinline)) void multiply_thin(const Unit* in, Index pixels, float* out) const {
+    constexpr int kPixels = 4;
+    const Index run = taps_ * pixel_units_, depth = depth_;
+    for (Index first = 0; first < pixels; first += kPixels) {
+      const auto pixel = [&](int p) LF_LAMBDA { return offsets_ + 2 * min(first + p, pixels - 1); };
+      Sums sums[kPixels][Channels] = {};
+      const auto add = [&](Index in_window, Index in_weights, const auto& read) LF_LAMBDA {
+        Vec<Unit> factors[Channels];
+        LF_UNROLL for (int c = 0; c < Channels; ++c) factors[c] = read(by_channel_ + c * depth + in_weights);
+        LF_UNROLL for (int p = 0; p < kPixels; ++p) {
+          const Vec<Unit> values = read(in + pixel(p)[0] + in_window);
+          LF_UNROLL for (int c = 0; c < Channels; ++c) sums[p][c] = add_products(sums[p][c], values, factors[c]);
+        }
+      };
+      for (Index row = 0; row < taps_; ++row) {
+        Index k = 0;
+        for (; k + L <= run; k += L)
+          add(row * pitch_ + k, row * run + k, [](const Unit* from) LF_LAMBDA { return load<L>(from); });
+        if (kManyRegisters && k < run)
+          add(row * pitch_ + k, row * run + k, [&](const Unit* from) LF_LAMBDA { return load_first(from, run - k); });
+      }
+      LF_UNROLL for (int p = 0; p < kPixels; ++p) {
+        LF_UNROLL for (int c = 0; c < Channels; ++c) {
+          const float value = add_product(shifts_[c], scales_[c], sum_lanes<L, float>(sums[p][c]));
+          out[pixel(p)[1] + c] = max(value, slope_ * value);
+        }
+      }
+    }
+  }
+
   const Geometry g_;
   const bool transposed_;
   const Index in_scale_, out_scale_;  // each side's size over that of the coarse maps
@@ -209,10 +251,13 @@ class Convolver {
   const Index pitch_ = (g_.width * in_scale_ + 2 * padding_) * pixel_units_;
   const Index image_units_ = (g_.height * in_scale_ + 2 * padding_) * pitch_;
   // Of the packed weights.
-  const Index panels_ = ceil_div(out_channels_, kMostVectors* L),
-              width_ = round_up(ceil_div(out_channels_, panels_), L);
+  const Index panels_ = ceil_div(out_channels_, kMostVectors*L), width_ = round_up(ceil_div(out_channels_, panels_), L);
   const Index depth_ = taps_ * taps_ * pixel_units_, panel_units_ = depth_ * width_;
+  // Only the widest vectors can load the end of a run that does not fill one, at no extra cost.
+  const bool thin_ = (out_channels_ == 1 || out_channels_ == 3) && out_scale_ == 1 && taps_ * pixel_units_ >= L &&
+                     (kManyRegisters || taps_ * pixel_units_ % L == 0);
 
+  const Unit* by_channel_ = nullptr;
   const Index* offsets_ = nullptr;
   const float *scales_ = nullptr, *shifts_ = nullptr;
   float slope_ = 1;

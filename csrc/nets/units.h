@@ -38,6 +38,13 @@ LF_INLINE Sums add_products(Sums sums, Unit factor, Vec<Unit> factors) {
   return _mm512_dpbf16_ps(sums, (__m512bh)factors, (__m512bh)_mm512_set1_epi32(factor));
 }
 
+LF_INLINE Sums add_products(Sums sums, Vec<Unit> some, Vec<Unit> others) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)some, (__m512bh)others);
+}
+LF_INLINE Vec<Unit> load_first(const Unit* from, Index count) {
+  return (Vec<Unit>)_mm512_maskz_loadu_epi32(first_lanes(count), from);
+}
+
 // Neighbouring values share a unit. An odd last one shares it with a zero.
 LF_INLINE void pack_along(const float* from, Index count, Unit* to) {
   for (Index i = 0; i < count; i += L) {
@@ -62,6 +69,7 @@ using Unit = float;
 constexpr int kValuesPerUnit = 1;
 
 LF_INLINE Sums add_products(Sums sums, Unit factor, Vec<Unit> factors) { return sums + factor * factors; }
+LF_INLINE Sums add_products(Sums sums, Vec<Unit> some, Vec<Unit> others) { return sums + some * others; }
 
 LF_INLINE void pack_along(const float* from, Index count, Unit* to) {
   for (Index i = 0; i < count; i += L) store_first(to + i, load_first(from + i, count - i), count - i);
