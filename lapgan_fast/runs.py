@@ -107,6 +107,10 @@ class Run:
             raise ValueError(f"{path} is damaged: {error}") from error
         return groups, progress
 
+    def is_packed(self, index: int) -> bool:
+        """Whether a level's checkpoint has only what sampling needs."""
+        return len(self.restore(index)[0]) == 1
+
 
 def load_weights(module: torch.nn.Module, weights: dict[str, Tensor], path: Path) -> None:
     try:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,8 @@ from lapgan_fast.runs import Run
 
 # These follow from the data, which the manifest checks.
 _NOT_SETTINGS = {"levels", "fingerprint", "training_images", "class_counts"}
+# A packed level holds nothing but its generator, so it can go on training under other settings than these.
+_GENERATOR_SETTINGS = {"generator", "generator_width", "depth", "noise", "noise_size"}
 _RETRAINING_FORMAT = 1
 
 
@@ -30,14 +32,15 @@ def trained_levels(run: Run) -> list[int]:
     return [index for index in range(MAX_LEVELS + 1) if run.checkpoint(index).exists()]
 
 
-def _differences(old: Config, new: Config, levels: list[int]) -> list[str]:
+def _differences(old: Config, new: Config, levels: list[int], packed: Collection[int] = ()) -> list[str]:
     """In the settings of the cascade and of these levels."""
 
     def flat(config: Config) -> dict[str, Any]:
         values = config.model_dump(exclude=_NOT_SETTINGS)
         for index, level in enumerate(config.levels):
             if index in levels:
-                values |= {f"level.{index}.{key}": value for key, value in level.model_dump(exclude={"share"}).items()}
+                fixed = level.model_dump(include=_GENERATOR_SETTINGS if index in packed else None, exclude={"share"})
+                values |= {f"level.{index}.{key}": value for key, value in fixed.items()}
         return values
 
     before, after = flat(old), flat(new)
@@ -48,7 +51,8 @@ def _differences(old: Config, new: Config, levels: list[int]) -> list[str]:
 
 def require_same_settings(run: Run, config: Config, afresh: list[int]) -> None:
     kept = [index for index in trained_levels(run) if index not in afresh]
-    if trained_levels(run) and (changes := _differences(run.read()[0], config, kept)):
+    packed = [index for index in kept if run.is_packed(index)]
+    if trained_levels(run) and (changes := _differences(run.read()[0], config, kept, packed)):
         raise ValueError(
             f"{run.folder} was trained with other settings ({'; '.join(changes[:3])}); choose a new folder"
         )

@@ -238,5 +238,9 @@ def test_a_packed_run_goes_on_from_its_weights(trained, shapes_file, tmp_path, m
     monkeypatch.setattr(sys, "argv", ["pack_run.py", str(trained), str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "pack_run.py"))
     before = lf.load(tmp_path).sample(4, seed=0)
-    after = lf.train(shapes_file, tmp_path, steps=302, levels=[0]).sample(4, seed=0)
+    with pytest.raises(ValueError, match="generator_width was 8"):
+        lf.train(shapes_file, tmp_path, steps=302, levels=[0], generator_width=9)
+    after = lf.train(shapes_file, tmp_path, steps=302, levels=[0], level={0: {"spread": 0.1}}).sample(4, seed=0)
+    with pytest.raises(ValueError, match=r"spread was 0\.1"):  # Now it has a discriminator and optimisers again.
+        lf.train(shapes_file, tmp_path, steps=303, levels=[0], level={0: {"spread": 0.2}})
     assert step(tmp_path, 0) == 302 and 0 < (after - before).abs().mean() < 0.01
