@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 import torch
 from race import Job
+from torch.utils.flop_counter import FlopCounterMode
 
 import lapgan_fast as lf
 from lapgan_fast import runs, terminal
 from lapgan_fast.config import Config, Layers
 from lapgan_fast.data.images import Images
+from lapgan_fast.nets.precision import uses_bfloat16
 from lapgan_fast.training import schedule
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
@@ -26,6 +28,7 @@ from lapgan_fast.training.loop import Budget, LevelLoop, Options
 from lapgan_fast.training.ranks import RankGroup
 
 PRESETS = ("default", "cifar10-paper")
+PRODUCT_SIDE = 2048
 # name: the preset, the side of the images, and the steps that one job takes at each level
 TRAINING = {
     "default": ("default", 32, 60),
@@ -108,6 +111,19 @@ def sampling_rivals(config: Config, count: int, tuned: bool = True) -> dict[str,
     return {"ours": lambda: cascade.sample(count)} | peers.sampling_jobs(cascade, count, tuned=tuned)
 
 
+def matrix_products(config: Config, count: int) -> Job:
+    """As many operations as the nets take for `count` samples, in large products of the type that we sample in."""
+    cascade = lf.Cascade(config, [runs.Level(config, index) for index in range(len(config.levels))])
+    with FlopCounterMode(display=False) as counter:
+        cascade([level.noise(1) for level in cascade.levels], torch.zeros(1, dtype=torch.int64))
+    operations = counter.get_total_flops() * count
+    products = round(operations / (2 * PRODUCT_SIDE**3))
+    square = torch.rand(PRODUCT_SIDE, PRODUCT_SIDE)
+    # OpenBLAS is the faster in float32, and has no bfloat16.
+    factor = square.bfloat16() if uses_bfloat16(config.precision, square.device) else square.numpy()
+    return lambda: [(factor @ factor)[0, 0].item() for _ in range(products)]
+
+
 @pytest.mark.parametrize("case", TRAINING)
 def test_training(compare: Any, benchmark: Any, case: str) -> None:
     preset, side, steps = TRAINING[case]
@@ -122,4 +138,6 @@ def test_training(compare: Any, benchmark: Any, case: str) -> None:
 
 @pytest.mark.parametrize(("preset", "count"), [("default", 50_000), ("cifar10-paper", 1024)])
 def test_sampling(compare: Any, preset: str, count: int) -> None:
-    compare(sampling_rivals(configured(preset), count), rounds=3, warm_up=False)
+    config = configured(preset)
+    floor = {"matrix products": matrix_products(config, count)} if preset == "default" else {}
+    compare(sampling_rivals(config, count) | floor, rounds=3, warm_up=False)

@@ -11,7 +11,7 @@ from race import Job, peak_bytes
 from torch import Tensor
 
 import lapgan_fast as lf
-from lapgan_fast import _core, backends
+from lapgan_fast import backends
 
 SHAPES = {
     "1x3x32x32": (1, 3, 32, 32),
@@ -21,6 +21,13 @@ SHAPES = {
     "8x3x1024x1024": (8, 3, 1024, 1024),
     "1080p": (1, 3, 1080, 1920),
     "odd": (random.randrange(3, 20), 3, random.randrange(101, 500, 2), random.randrange(101, 500, 2)),
+}
+# These are raced on the CPU only, and the loss leaves them out.
+MORE_SHAPES = {
+    "256x1x28x28": (256, 1, 28, 28),
+    "4x2x480x854": (4, 2, 480, 854),
+    "2x4x721x1281": (2, 4, 721, 1281),
+    "12 megapixels": (1, 3, 3024, 4032),
 }
 OPS = ("pyr_down", "pyr_up", "laplacian_pyramid", "reconstruct")
 VARIANTS = {
@@ -33,6 +40,9 @@ VARIANTS = {
     "lapgan": {"filter": "lapgan"},
     "avx2": {},
 }
+LOSS_OPTIONS = {"l2": {"norm": "l2"}, "charbonnier": {"norm": "charbonnier"}, "each item": {"reduction": "none"}}
+
+pytestmark = pytest.mark.usefixtures("recycled_memory")
 
 
 def depth(x: Tensor) -> int:
@@ -50,21 +60,15 @@ def call(op: str, x: Tensor, filter: str = "binomial") -> tuple[list[Any], Job]:
     return arguments, lambda: function(*given, filter=filter)
 
 
-def listed(value: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else list(value)
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Sequence) else [value]
 
 
 def copy_job(inputs: list[Tensor], outputs: list[Tensor]) -> Job:
-    """A copy into fresh huge pages that reads and writes as many bytes in all as the op."""
+    """A copy between two existing tensors that reads and writes as many bytes in all as the op."""
     source = torch.ones(sum(x.nbytes for x in inputs + outputs) // 8, device=inputs[0].device)
-
-    def copy() -> Tensor:
-        target = torch.empty_like(source)
-        if target.is_cpu:
-            _core.prefer_huge_pages(target.data_ptr(), target.nbytes)
-        return target.copy_(source)
-
-    return copy
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)
 
 
 def rivals(
@@ -82,21 +86,39 @@ def rivals(
     return jobs
 
 
-def loss_rivals(x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None) -> dict[str, Job]:
+def loss_rivals(
+    x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None, norm: str = "l1", reduction: str = "mean"
+) -> dict[str, Job]:
     pred, target = x.requires_grad_(), torch.rand_like(x)
     leaves = [pred] if weights is None else [pred, weights]
 
     def ours() -> Any:
-        return torch.autograd.grad(lf.laplacian_loss(pred, target, depth(x), weights=weights, mask=mask), leaves)
+        loss = lf.laplacian_loss(pred, target, depth(x), weights=weights, mask=mask, norm=norm, reduction=reduction)
+        return peers.gradients(loss, leaves)
 
-    return {"ours": ours} | peers.torch_jobs("laplacian_loss", [pred, target, weights, mask], x, depth(x))
+    arguments = [pred, target, weights, mask, norm, reduction]
+    return {"ours": ours} | peers.torch_jobs("laplacian_loss", arguments, x, depth(x))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES | MORE_SHAPES)
 @pytest.mark.parametrize("op", OPS)
 def test_pyramid(compare: Any, benchmark: Any, op: str, shape: str) -> None:
-    results = compare(rivals(op, torch.rand(SHAPES[shape])), rounds=5)
-    benchmark.extra_info.update(shape=SHAPES[shape], bytes=2 * results["copy"].nbytes)
+    x = torch.rand((SHAPES | MORE_SHAPES)[shape])
+    # The large shapes above show the compiler far behind OpenCV, and compiling takes most of this file's time.
+    results = compare(rivals(op, x, compiled=shape in SHAPES or x.shape[-1] <= peers.LONGEST_DENSE_SIDE), rounds=5)
+    benchmark.extra_info.update(shape=x.shape, bytes=2 * results["copy"].nbytes)
+
+
+@pytest.mark.parametrize("shape", ["16x3x256x256", "1080p", "8x3x1024x1024"])
+@pytest.mark.parametrize("op", ["laplacian_pyramid", "reconstruct"])
+def test_then_read(compare: Any, op: str, shape: str) -> None:
+    """A result that went past the cache must be fetched again by whatever reads it."""
+
+    def and_a_sum(job: Job) -> Job:
+        return lambda: [torch.as_tensor(level).sum() for level in listed(job())]
+
+    jobs = rivals(op, torch.rand(SHAPES[shape]), compiled=False)
+    compare({name: and_a_sum(job) for name, job in jobs.items() if name.startswith(("ours", "OpenCV"))}, rounds=5)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -109,13 +131,15 @@ def test_loss(compare: Any, benchmark: Any, shape: str) -> None:
     benchmark.extra_info.update(shape=SHAPES[shape], peak_bytes=peaks)
 
 
-@pytest.mark.parametrize("option", ["a mask", "learned weights"])
+@pytest.mark.parametrize("option", ["a mask", "learned weights", *LOSS_OPTIONS])
 def test_loss_with(compare: Any, option: str) -> None:
     x = torch.rand(SHAPES["16x3x256x256"])
     if option == "a mask":
         compare(loss_rivals(x, mask=(torch.rand_like(x[:, :1]) > 0.3).float()), rounds=5)
-    else:
+    elif option == "learned weights":
         compare(loss_rivals(x, weights=torch.ones(depth(x) + 1, requires_grad=True)), rounds=5)
+    else:
+        compare(loss_rivals(x, **LOSS_OPTIONS[option]), rounds=5)
 
 
 @pytest.mark.parametrize("shape", ["128x3x32x32", "16x3x256x256"])

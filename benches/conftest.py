@@ -1,3 +1,4 @@
+import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +11,21 @@ import torch
 from race import Job, race, record
 
 PLUGIN_SECONDS, MOST_PLUGIN_ROUNDS = 0.05, 100
+# glibc's numbers for some settings of malloc. Once set, its thresholds no longer adapt, so afterwards they get the
+# values that they would have risen to.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+MALLOC_DEFAULTS = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
+
+
+@pytest.fixture
+def recycled_memory() -> Iterator[None]:
+    """Our large pyramids reuse their memory, so malloc must keep that of the rivals too, as a tuned allocator would."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    yield
+    for setting, value in MALLOC_DEFAULTS.items():
+        libc.mallopt(setting, value)
 
 
 @pytest.fixture

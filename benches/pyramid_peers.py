@@ -1,5 +1,6 @@
 """The pyramids that people use today, each called in its fastest way."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,11 +11,12 @@ from race import Job
 from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d, interpolate, pad
 
-from lapgan_fast.pyramid import filters
+from lapgan_fast.pyramid import filters, tables
 
 POOL = ThreadPoolExecutor(torch.get_num_threads())
 # A dense product's work grows with the cube of the side, and above this it has long lost to the other peers.
 LONGEST_DENSE_SIDE = 512
+PENALTIES = {"l1": torch.abs, "l2": torch.square, "charbonnier": lambda band: (band * band + 1e-6).sqrt()}
 
 
 class TorchPyramid:
@@ -53,10 +55,17 @@ class TorchPyramid:
         return other + self.reconstruct([band * share for band, share in levels])
 
     def laplacian_loss(
-        self, pred: Tensor, target: Tensor, weights: Tensor | None = None, mask: Tensor | None = None
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weights: Tensor | None = None,
+        mask: Tensor | None = None,
+        norm: str = "l1",
+        reduction: str = "mean",
     ) -> Tensor:
         if mask is None:
-            terms = [band.abs().mean() for band in self.laplacian_pyramid(pred - target)]
+            over = (1, 2, 3) if reduction == "none" else None
+            terms = [PENALTIES[norm](band).mean(over) for band in self.laplacian_pyramid(pred - target)]
         else:
             levels = zip(self.laplacian_pyramid(torch.where(mask != 0, pred - target, 0)), self.gaussian_pyramid(mask))
             terms = [(share * band.abs()).mean() / share.mean() for band, share in levels]
@@ -96,7 +105,7 @@ class DenseProducts(TorchPyramid):
         sides = {-(-side // 2**level) for side in like.shape[2:] for level in range(levels)}
 
         def matrix(operator: str, fine: int) -> Tensor:
-            dense = filters.table(operator, False, *filters.describe(filter), fine, (fine + 1) // 2).dense()
+            dense = tables.table(operator, False, *filters.describe(filter), fine, (fine + 1) // 2).unrolled().dense()
             return torch.from_numpy(dense).to(like)
 
         self.reductions, self.expansions = ({n: matrix(name, n) for n in sides} for name in ("reduce", "expand"))
@@ -111,6 +120,10 @@ class DenseProducts(TorchPyramid):
         widened = (coarse @ self.expansions[base.shape[3]].T).flatten(0, 1)
         rows = self.expansions[base.shape[2]].expand(len(widened), -1, -1)
         return torch.baddbmm(base.flatten(0, 1), rows, widened, alpha=sign).view(base.shape)
+
+
+def gradients(loss: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch.autograd.grad(loss.sum() if loss.ndim else loss, leaves)
 
 
 def _in_float32(function: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
@@ -135,8 +148,8 @@ def torch_jobs(
 
     def job(function: Callable[..., Any], given: Sequence[Any]) -> Job:
         if op == "laplacian_loss":
-            leaves = [value for value in given if value is not None and value.requires_grad]
-            return lambda: torch.autograd.grad(function(*given), leaves)
+            leaves = [value for value in given if isinstance(value, Tensor) and value.requires_grad]
+            return lambda: gradients(function(*given), leaves)
         return lambda: function(*given)
 
     kinds: dict[str, Any] = {"conv": Convolutions}
@@ -198,6 +211,33 @@ def _one_image(op: str, down: Any, up: Any, inputs: Sequence[np.ndarray], output
             x = cv2.add(up(x, band, None if integer else out), band, out, dtype=depth)
 
 
+def _bare_opencv_job(op: str, inputs: Sequence[np.ndarray], outputs: Sequence[Tensor]) -> Job:
+    """One interleaved image, with no loop over a batch, whose cost would show on a small one."""
+    import cv2
+
+    x, size = inputs[-1], tuple(outputs[0].shape[:1:-1])
+
+    def gaussian_pyramid() -> list[np.ndarray]:
+        levels = [x]
+        for _ in range(len(outputs) - (op == "laplacian_pyramid")):
+            levels.append(cv2.pyrDown(levels[-1]))
+        return levels
+
+    def laplacian_pyramid() -> list[np.ndarray]:
+        levels = gaussian_pyramid()
+        pairs = itertools.pairwise(levels)
+        return [*(cv2.subtract(fine, cv2.pyrUp(coarse, None, fine.shape[1::-1])) for fine, coarse in pairs), levels[-1]]
+
+    def reconstruct() -> np.ndarray:
+        image = x
+        for band in inputs[-2::-1]:
+            image = cv2.add(cv2.pyrUp(image, None, band.shape[1::-1]), band)
+        return image
+
+    single = {"pyr_down": lambda: cv2.pyrDown(x), "pyr_up": lambda: cv2.pyrUp(x, None, size)}
+    return (single | {job.__name__: job for job in (gaussian_pyramid, laplacian_pyramid, reconstruct)})[op]
+
+
 def image_library_jobs(op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[str, Job]:
     """OpenCV and kornia-rs, handed arrays that already have their layout. `outputs` gives shapes and types."""
     import cv2
@@ -241,6 +281,10 @@ def image_library_jobs(op: str, inputs: Sequence[Tensor], outputs: Sequence[Tens
     for suffix, threads in (("", 1), (", pool", torch.get_num_threads())):
         jobs["OpenCV planar" + suffix] = job(opencv, True, threads)
         jobs["OpenCV interleaved" + suffix] = job(opencv, False, threads)
+    if len(inputs[0]) == 1 and dtype in (torch.float32, torch.float64):
+        jobs["OpenCV, bare calls"] = _bare_opencv_job(
+            op, [x[0].movedim(0, -1).contiguous().numpy() for x in inputs], outputs
+        )
     if inputs[0].dtype != torch.float64:
         jobs["kornia-rs"] = job(kornia_rs, False, 1)
     return jobs

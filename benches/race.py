@@ -15,6 +15,7 @@ import results
 import torch
 
 from lapgan_fast import backends
+from lapgan_fast.pyramid import recycling
 
 Job = Callable[[], Any]
 
@@ -57,6 +58,7 @@ def peak_bytes(job: Job) -> int:
     def kilobytes(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    recycling.release()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = kilobytes("VmRSS")

@@ -13,6 +13,8 @@ ROOT = Path(__file__).resolve().parents[1]
 NOT_RIVALS = ("ours", "ours, backward", "copy", "read", "planar float32")
 GRAPHED = ", in a graph"
 SHAPES = ("1x3x32x32", "128x3x32x32", "128x3x64x64", "16x3x256x256", "odd", "1080p", "8x3x1024x1024")
+MORE_SHAPES = ("256x1x28x28", "4x2x480x854", "2x4x721x1281", "12 megapixels")
+PYRAMID_CALLS = "blend|gaussian_|laplacian_|pyr_|reconstruct"
 
 
 def duration(seconds: float) -> str:
@@ -39,15 +41,15 @@ def pyramids(cases: Cases) -> str:
     rows = []
     for op in ("laplacian_pyramid", "reconstruct", "pyr_down", "pyr_up"):
         ratios = []
-        for shape in SHAPES:
-            case = cases[f"pyramid[{op}-{shape}]"]
+        found = [cases[f"pyramid[{op}-{shape}]"] for shape in SHAPES + MORE_SHAPES]
+        for case in sorted(found, key=lambda case: math.prod(case["shape"])):
             seconds, name = case["seconds"], "x".join(map(str, case["shape"]))
-            rates = [f"{case['bytes'] / seconds[job] / 1e9:.0f}" for job in ("ours", "copy")]
+            rates = [f"{case['bytes'] / seconds['ours'] / 1e9:.0f}", f"{seconds['ours'] / seconds['copy']:.1f}x"]
             rows.append([f"`{op}`", name, *against_best(case), *rates])
             ratios.append(seconds[against_best(case)[1]] / seconds["ours"])
         mean = math.prod(ratios[1:]) ** (1 / len(ratios[1:]))
         rows.append([f"`{op}`", "geometric mean, without the first", "", "", "", f"**{mean:.1f}x**", "", ""])
-    return table(["op", "shape", *RACE, "GB/s", "copy, GB/s"], rows)
+    return table(["op", "shape", *RACE, "GB/s", "time against a copy"], rows)
 
 
 def single(cases: Cases) -> str:
@@ -59,12 +61,47 @@ def single(cases: Cases) -> str:
     return table(["op", *RACE], rows)
 
 
+def then_read(cases: Cases) -> str:
+    rows = [
+        [f"`{op}`", shape, *against_best(case)] for name, case in cases.items() for op, shape in [_parameters(name)]
+    ]
+    return table(["op", "shape", *RACE], rows)
+
+
+def _parameters(name: str) -> list[str]:
+    """Of a case's name, such as "axes[audio-forward]"."""
+    return name[name.index("[") + 1 : -1].split("-")
+
+
+def axes(cases: Cases) -> str:
+    rows = []
+    for name, case in cases.items():
+        direction = {"forward": "forward", "both": "forward and backward"}[_parameters(name)[1]]
+        rows.append([_parameters(name)[0], "x".join(map(str, case["shape"])), direction, *against_best(case)])
+    return table(["input", "shape", "passes", *RACE], rows)
+
+
+def new_length(cases: Cases) -> str:
+    first, later = (duration(cases["new_length"]["seconds"][name]) for name in ("ours", "a length seen before"))
+    return f"Five levels of about 160,000 samples take {first} at a new length, and {later} at one seen before."
+
+
+def blend(cases: Cases) -> str:
+    rows = []
+    for name, case in cases.items():
+        race = against_best(case)
+        rows.append(
+            [*_parameters(name), *race, *(f"{case['peak_bytes'][job] / 2**20:.0f}" for job in ("ours", race[1]))]
+        )
+    return table(["pictures", *RACE, "our peak, MiB", "its peak, MiB"], rows)
+
+
 def loss(cases: Cases) -> str:
     rows = []
     for case in (cases[f"loss[{shape}]"] for shape in SHAPES):
         peaks = [f"{peak / 2**20:.3g}" for peak in case["peak_bytes"].values()]
         rows.append(["x".join(map(str, case["shape"])), *against_best(case), *peaks])
-    for option in ("a mask", "learned weights"):
+    for option in ("a mask", "learned weights", "l2", "charbonnier", "each item"):
         rows.append([f"16x3x256x256, {option}", *against_best(cases[f"loss_with[{option}]"]), "", ""])
     return table(["shape", *RACE, "our peak, MiB", "its peak, MiB"], rows)
 
@@ -137,8 +174,11 @@ def sampling(cases: Cases) -> str:
     rows = []
     for name, case in cases.items():
         preset, count = name.removeprefix("sampling[")[:-1].rsplit("-", 1)
-        rows.append([f"`{preset}`, {int(count):,} samples", *ratios(case, ["plain", "tuned"])])
-    return table(["job", "ours", "against plain", "against tuned"], rows)
+        share = case["seconds"].get("matrix products", 0) / case["seconds"]["ours"]
+        rows.append(
+            [f"`{preset}`, {int(count):,} samples", *ratios(case, ["plain", "tuned"]), f"{share:.0%}" * bool(share)]
+        )
+    return table(["job", "ours", "against plain", "against tuned", "of the matrix rate"], rows)
 
 
 def folders(cases: Cases) -> str:
@@ -277,6 +317,10 @@ CPU_PARTS = {
     "headline": (headline, HEADLINE_CASES),
     "pyramids": (pyramids, "pyramid"),
     "single": (single, "pyramid"),
+    "then_read": (then_read, "then_read"),
+    "axes": (axes, "axes"),
+    "new_length": (new_length, "new_length"),
+    "blend": (blend, "blend"),
     "loss": (loss, "loss"),
     "variants": (variants, "variant"),
     "parzen": (parzen, "parzen|mean_and|nearest|few_"),
@@ -284,7 +328,8 @@ CPU_PARTS = {
     "training": (training, "training"),
     "sampling": (sampling, "sampling"),
     "folders": (folders, "folder"),
-    "breadth": (breadth, "breadth|command"),
+    "breadth_pyramids": (breadth, rf"breadth\[({PYRAMID_CALLS})"),
+    "breadth": (breadth, rf"breadth\[(?!{PYRAMID_CALLS})|command"),
     "start": (start, "start"),
 }
 GPU_PARTS = {

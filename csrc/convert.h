@@ -5,6 +5,25 @@
 
 namespace lf::LF_ISA {
 
+#ifdef __AVX2__
+LF_INLINE __m128i sixteen_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+LF_INLINE __m256i eight_integers(const std::uint8_t* from) { return _mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
+LF_INLINE __m256i eight_integers(const std::int8_t* from) { return _mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+LF_INLINE __m256i eight_integers(const std::uint16_t* from) { return _mm256_cvtepu16_epi32(sixteen_bytes(from)); }
+LF_INLINE __m256i eight_integers(const std::int16_t* from) { return _mm256_cvtepi16_epi32(sixteen_bytes(from)); }
+
+// The packing instructions saturate as they narrow, which the compiler does not see.
+template <class Stored>
+LF_INLINE void store_saturated(Stored* to, __m256i integers) {
+  const __m128i low = _mm256_castsi256_si128(integers), high = _mm256_extracti128_si256(integers, 1);
+  const __m128i words =
+      std::is_same_v<Stored, std::uint16_t> ? _mm_packus_epi32(low, high) : _mm_packs_epi32(low, high);
+  if constexpr (sizeof(Stored) == 1) _mm_storeu_si64(to, _mm_packus_epi16(words, words));
+  if constexpr (sizeof(Stored) == 2) _mm_storeu_si128(reinterpret_cast<__m128i*>(to), words);
+  if constexpr (sizeof(Stored) == 4) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), integers);
+}
+#endif
+
 template <class S, class T>
 LF_INLINE void convert(const S* __restrict from, T* __restrict to, Index n) {
   Index i = 0;
@@ -18,9 +37,8 @@ LF_INLINE void convert(const S* __restrict from, T* __restrict to, Index n) {
 #endif
 #ifdef __AVX2__
   // Left alone, the compiler widens 32 bytes at a time through three rounds of shuffles.
-  if constexpr (std::is_same_v<S, std::uint8_t> && std::is_same_v<T, float>)
-    for (; i + 8 <= n; i += 8)
-      _mm256_storeu_ps(to + i, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from + i))));
+  if constexpr (std::is_integral_v<S> && sizeof(S) < 4 && std::is_same_v<T, float>)
+    for (; i + 8 <= n; i += 8) _mm256_storeu_ps(to + i, _mm256_cvtepi32_ps(eight_integers(from + i)));
 #endif
   for (; i < n; ++i) assign(to[i], value_of(from[i]));
 }
@@ -30,11 +48,6 @@ template <class T>
 void widen(const void* from, DType dtype, Index offset, T* to, Index n) {
   with_type(dtype, [&](auto* tag)
                        LF_LAMBDA { convert(static_cast<const std::decay_t<decltype(*tag)>*>(from) + offset, to, n); });
-}
-
-template <class T>
-void narrow(const T* from, void* to, DType dtype, Index offset, Index n) {
-  with_type(dtype, [&](auto* tag) LF_LAMBDA { convert(from, static_cast<decltype(tag)>(to) + offset, n); });
 }
 
 }  // namespace lf::LF_ISA

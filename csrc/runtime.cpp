@@ -46,7 +46,7 @@ void on_threads(int threads, const Work& work) {
 }  // namespace
 
 Index size_of(DType dtype) {
-  constexpr Index sizes[] = {4, 8, 2, 2, 1, 2, 1};
+  constexpr Index sizes[] = {4, 8, 2, 2, 1, 2, 1, 2, 4};
   return sizes[static_cast<int>(dtype)];
 }
 
@@ -97,6 +97,13 @@ char* Memory::reserve(Index bytes) {
     prefer_huge_pages(data_, bytes);
   }
   return data_;
+}
+
+void Memory::trim(Index most_bytes) {
+  if (bytes_ <= most_bytes) return;
+  std::free(data_);
+  data_ = nullptr;
+  bytes_ = 0;
 }
 
 int supported_levels() {

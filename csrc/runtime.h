@@ -9,7 +9,7 @@ namespace lf {
 using Index = std::int64_t;
 
 // In the order of DTYPES in lapgan_fast/backends.py.
-enum class DType : int { f32, f64, f16, bf16, u8, i16, i8 };
+enum class DType : int { f32, f64, f16, bf16, u8, i16, i8, u16, i32 };
 
 Index size_of(DType dtype);
 
@@ -35,6 +35,8 @@ class Memory {
   ~Memory();
   // Does not keep the contents when it grows.
   char* reserve(Index bytes);
+  // Frees it if it is larger than this.
+  void trim(Index most_bytes);
 
  private:
   char* data_ = nullptr;

@@ -58,6 +58,10 @@ LF_INLINE void with_type(DType dtype, const F& f) {
       return f(static_cast<std::int16_t*>(nullptr));
     case DType::i8:
       return f(static_cast<std::int8_t*>(nullptr));
+    case DType::u16:
+      return f(static_cast<std::uint16_t*>(nullptr));
+    case DType::i32:
+      return f(static_cast<std::int32_t*>(nullptr));
   }
 }
 
@@ -91,15 +95,6 @@ LF_INLINE void assign(Half& stored, T value) {
   const std::uint32_t normal = min((magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13, 0x7c00u);
   const std::uint32_t finite = magnitude < (113u << 23) ? subnormal : normal;
   stored.bits = (bits >> 16 & 0x8000) | (magnitude > 0x7f800000u ? 0x7e00 : finite);
-}
-
-// Weights such as 1/3 make an exact tie inexact; the nudge settles it the same way on every back end.
-LF_INLINE double round_half_up(double value) { return __builtin_floor(value + (0.5 + 0x1p-30)); }
-LF_INLINE float round_half_up(float value) { return __builtin_floorf(value + 0.5f); }
-
-template <class Stored>
-LF_INLINE int saturated(int value) {
-  return sizeof(Stored) == 1 ? min(max(value, 0), 255) : min(max(value, -32768), 32767);
 }
 
 }  // namespace lf::LF_ISA

@@ -48,6 +48,25 @@ template <int L, class T>
 LF_INLINE void store(T* p, Vec<T, L> v) {
   *reinterpret_cast<typename VectorOf<T, L>::unaligned*>(p) = v;
 }
+// For an aligned address. Other threads see the values only after finish_stores_past_cache.
+template <class T>
+LF_INLINE void store_past_cache(T* p, Vec<T> v) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(p), bit_cast<__m512i>(v));
+#elif defined(__AVX2__) && LF_VECTOR_BYTES == 32
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(p), bit_cast<__m256i>(v));
+#elif defined(__SSE2__) && LF_VECTOR_BYTES == 16
+  _mm_stream_si128(reinterpret_cast<__m128i*>(p), bit_cast<__m128i>(v));
+#else
+  store<kLanes<T>>(p, v);
+#endif
+}
+LF_INLINE void finish_stores_past_cache() {
+#if defined(__SSE2__)
+  _mm_sfence();
+#endif
+}
+
 template <int L, class T>
 LF_INLINE Vec<T, L> splat(T value) {
   return value - Vec<T, L>{};
@@ -92,13 +111,19 @@ LF_INLINE T sum_lanes(Vec<T, L> v) {
   }
 }
 
+// Calls f with n as a constant if it is one of the Values, and else with a constant zero.
+template <int... Values, class F>
+LF_INLINE void with_constant(Index n, const F& f) {
+  if (!((n == Values && (f(Constant<Values>{}), true)) || ...)) f(Constant<0>{});
+}
+
 // Calls f with the widest lane count that fits in n.
 template <class T, class F>
 LF_INLINE void with_lanes(Index n, const F& f) {
   if (n >= kLanes<T>) return f(Constant<kLanes<T>>{});
-  if constexpr (kLanes<T> > 8)
+  if constexpr (kLanes < T >> 8)
     if (n >= 8) return f(Constant<8>{});
-  if constexpr (kLanes<T> > 4)
+  if constexpr (kLanes < T >> 4)
     if (n >= 4) return f(Constant<4>{});
   f(Constant<1>{});
 }

@@ -2,7 +2,7 @@
 
 A program takes COLUMNS columns of LANES strips of rows. Going down a strip, it keeps the last ROW_TAPS source rows,
 already mixed along the row, in registers, so each is read once. Strips run on through planes, so that small planes
-fill a tile too.
+fill a tile too. A volume's layers count as planes, whose source rows are each mixed from several layers.
 """
 
 # mypy: disable-error-code="assignment"
@@ -12,9 +12,36 @@ import triton
 import triton.language as tl
 
 # Told of no alignment, Triton gives neighbouring columns to neighbouring threads, which is what gathers need.
-_UNALIGNED = ["source", "base", "mask", "target", "gain", "scores"]
-_SIZES = ["source_outer", "source_inner", "source_row", "base_outer", "base_inner", "base_row", "mask_outer"]
-_SIZES += ["mask_inner", "mask_row", "planes", "inner_planes", "source_height", "height", "width", "strip"]
+_UNALIGNED = ["source", "base", "mask", "target", "gains", "scores"]
+_INDICES = ("outer", "inner", "layer", "row")
+_SIZES = [f"{operand}_{index}" for operand in ("source", "base", "mask", "target") for index in _INDICES]
+_SIZES += [f"{axis}_{field}" for axis in ("layer", "row", "column") for field in ("seam", "repeats")]
+_SIZES += [
+    "gains_outer",
+    "scores_outer",
+    "planes",
+    "inner_images",
+    "depth",
+    "source_height",
+    "height",
+    "width",
+    "strip",
+]
+
+
+@triton.jit
+def _table_row(
+    spans: tl.tensor,
+    output: tl.tensor,
+    seam: tl.tensor,
+    repeats: tl.tensor,
+    PERIOD: tl.constexpr,
+    ADVANCE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An output's row among the stored ones, its first input, and the number of its inputs."""
+    skipped = tl.minimum(tl.maximum(output - seam, 0) // PERIOD, repeats)
+    stored = (output - skipped * PERIOD).to(tl.int64)
+    return stored, tl.load(spans + 2 * stored) + skipped * ADVANCE, tl.load(spans + 2 * stored + 1)
 
 
 @triton.jit
@@ -41,29 +68,90 @@ def _across(
     return mixed
 
 
+@triton.jit
+def _source_row(
+    start: tl.tensor,
+    wanted: tl.tensor,
+    across: tl.tensor,  # the length and the weights, as `_across` takes them
+    layers: tl.tensor,  # their number [LANES], the addresses of their first weights [LANES], and their stride
+    CHANNELS: tl.constexpr,
+    LAYER_TAPS: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    real: tl.constexpr,
+) -> tl.tensor:
+    """As `_across`, and mixed over the layers too."""
+    length, weights = across
+    if LAYER_TAPS is None:
+        mixed = _across(start, wanted, length, weights, CHANNELS, TAPS, KEPT, real)
+    else:
+        count, shares, stride = layers
+        mixed = tl.zeros(start.shape, real)
+        for k in range(LAYER_TAPS):
+            layer = _across(start, wanted & (k < count), length, weights, CHANNELS, TAPS, KEPT, real)
+            mixed += tl.load(shares + k)[:, None] * layer
+            start += stride
+    return mixed
+
+
+@triton.jit
+def _finish(value: tl.tensor, mask: tl.tensor, epsilon: tl.tensor, FINISH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The target's value and the penalty, for the lower-case name of a Finish in lapgan_fast/pyramid/programs.py."""
+    penalty = tl.zeros_like(value)
+    if FINISH == "l1":
+        penalty, value = tl.abs(value), tl.where(value > 0, 1, tl.where(value < 0, -1, 0)).to(value.dtype)
+    if FINISH == "l2":
+        penalty, value = value * value, 2 * value
+    if FINISH == "charbonnier":
+        penalty = tl.sqrt(value * value + epsilon * epsilon)
+        value = value / penalty
+    if mask is not None:
+        value = tl.where(mask != 0, value if FINISH == "holes" else mask * value, 0)
+        penalty = tl.where(mask != 0, mask * penalty, 0)
+    return value, penalty
+
+
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=_UNALIGNED)
 def step(
     source: tl.tensor,
     base: tl.tensor,  # or None, as may be the next four
     mask: tl.tensor,
-    target: tl.tensor,  # dense
-    gain: tl.tensor,
-    scores: tl.tensor,  # one for each program, in the type of the arithmetic
-    row_spans: tl.tensor,  # [height, 2]: the first input and the number of them
-    row_weights: tl.tensor,  # [height, ROW_TAPS], in the type of the arithmetic
+    target: tl.tensor,
+    gains: tl.tensor,
+    scores: tl.tensor,  # for each outer index, one for each strip and tile, in the type of the arithmetic
+    layer_spans: tl.tensor,  # [stored rows, 2]: the first input and the number of them
+    layer_weights: tl.tensor,  # [stored rows, LAYER_TAPS], in the type of the arithmetic
+    layer_seam: tl.tensor,
+    layer_repeats: tl.tensor,
+    row_spans: tl.tensor,
+    row_weights: tl.tensor,
+    row_seam: tl.tensor,
+    row_repeats: tl.tensor,
     column_spans: tl.tensor,
     column_weights: tl.tensor,
+    column_seam: tl.tensor,
+    column_repeats: tl.tensor,
     source_outer: tl.tensor,  # strides
     source_inner: tl.tensor,
+    source_layer: tl.tensor,
     source_row: tl.tensor,
     base_outer: tl.tensor,
     base_inner: tl.tensor,
+    base_layer: tl.tensor,
     base_row: tl.tensor,
     mask_outer: tl.tensor,
     mask_inner: tl.tensor,
+    mask_layer: tl.tensor,
     mask_row: tl.tensor,
-    planes: tl.tensor,
-    inner_planes: tl.tensor,
+    target_outer: tl.tensor,
+    target_inner: tl.tensor,
+    target_layer: tl.tensor,
+    target_row: tl.tensor,
+    gains_outer: tl.tensor,
+    scores_outer: tl.tensor,
+    planes: tl.tensor,  # all the target's layers
+    inner_images: tl.tensor,
+    depth: tl.tensor,
     source_height: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,  # elements in a target row, channels included
@@ -71,81 +159,107 @@ def step(
     a: tl.float64,
     b: tl.float64,
     weight: tl.float64,
+    epsilon: tl.float64,
     CHANNELS: tl.constexpr,
+    MASK_SERVES: tl.constexpr,  # this many channels with each of its values
+    LAYER_TAPS: tl.constexpr,  # None where source and target have one layer, which is taken as it is
+    LAYER_PERIOD: tl.constexpr,
+    LAYER_ADVANCE: tl.constexpr,
     ROW_TAPS: tl.constexpr,
+    ROW_PERIOD: tl.constexpr,
+    ROW_ADVANCE: tl.constexpr,
     COLUMN_TAPS: tl.constexpr,
-    ADVANCE: tl.constexpr,  # the most that a row's first input lies past the one before; None to keep no rows
+    COLUMN_PERIOD: tl.constexpr,
+    COLUMN_ADVANCE: tl.constexpr,
+    MOVES: tl.constexpr,  # the most that a row's first input lies past the one before; None to keep no rows
+    FINISH: tl.constexpr,
     LOWEST: tl.constexpr,  # With HIGHEST, the range of an integer target. Both are None for floats.
     HIGHEST: tl.constexpr,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     real: tl.constexpr = row_weights.dtype.element_ty
-    KEPT: tl.constexpr = ADVANCE is not None
+    KEPT: tl.constexpr = MOVES is not None
     program, tiles_across, strips = tl.program_id(0), tl.cdiv(width, COLUMNS), tl.cdiv(height, strip)
     lane = (program // tiles_across).to(tl.int64) * LANES + tl.arange(0, LANES)
     plane, top = lane // strips, (lane % strips).to(tl.int32) * strip
-    outer, inner, in_planes = plane // inner_planes, plane % inner_planes, plane < planes
+    image, layer, in_planes = plane, 0, plane < planes
+    if LAYER_TAPS is not None:
+        image, layer = plane // depth, plane % depth
+    outer, inner = image // inner_images, image % inner_images
     x = (program % tiles_across).to(width.dtype) * COLUMNS + tl.arange(0, COLUMNS)
-    column = (tl.minimum(x, width - 1) // CHANNELS).to(tl.int64)
 
-    length, weights = tl.load(column_spans + 2 * column + 1), column_weights + column * COLUMN_TAPS
-    first_x = tl.load(column_spans + 2 * column).to(tl.int64) * CHANNELS + x % CHANNELS
-    corner = (source + outer * source_outer + inner * source_inner)[:, None] + first_x[None, :]
+    column = tl.minimum(x, width - 1) // CHANNELS
+    stored, first_x, length = _table_row(
+        column_spans, column, column_seam, column_repeats, COLUMN_PERIOD, COLUMN_ADVANCE
+    )
+    weights = column_weights + stored * COLUMN_TAPS
+    origin, layers = source + outer * source_outer + inner * source_inner, 0
+    if LAYER_TAPS is not None:
+        kept, nearest, count = _table_row(layer_spans, layer, layer_seam, layer_repeats, LAYER_PERIOD, LAYER_ADVANCE)
+        origin += nearest.to(tl.int64) * source_layer
+        layers = (count, layer_weights + kept * LAYER_TAPS, source_layer)
+    corner = origin[:, None] + (first_x.to(tl.int64) * CHANNELS + x % CHANNELS)[None, :]
+    across = (length, weights)
     if KEPT:
-        taps, window, at = (), (), tl.load(row_spans + 2 * top).to(tl.int64)
+        taps, window = (), ()
+        at = _table_row(row_spans, top, row_seam, row_repeats, ROW_PERIOD, ROW_ADVANCE)[1].to(tl.int64)
         for k in tl.static_range(COLUMN_TAPS):
             taps = taps + (tl.load(weights + k),)  # noqa: RUF005 (Triton cannot unpack)
+        across = (length, taps)
         for k in tl.static_range(ROW_TAPS):
             start, wanted = corner + ((at + k) * source_row)[:, None], in_planes & (at + k < source_height)
-            window = window + (_across(start, wanted, length, taps, CHANNELS, COLUMN_TAPS, KEPT, real),)  # noqa: RUF005
+            mixed = _source_row(start, wanted, across, layers, CHANNELS, LAYER_TAPS, COLUMN_TAPS, KEPT, real)
+            window = window + (mixed,)  # noqa: RUF005
 
-    magnitudes = tl.zeros((LANES, COLUMNS), real)
+    penalties = tl.zeros((LANES, COLUMNS), real)
     for down in range(strip):
-        row = tl.minimum(top + down, height - 1).to(tl.int64)
-        inside = (in_planes & (top + down < height))[:, None] & (x < width)[None, :]
+        y = tl.minimum(top + down, height - 1)
+        row, inside = y.to(tl.int64), (in_planes & (top + down < height))[:, None] & (x < width)[None, :]
         if base is not None:
-            added = tl.load((base + outer * base_outer + inner * base_inner + row * base_row)[:, None] + x, inside, 0)
-        first, rows = tl.load(row_spans + 2 * row), tl.load(row_spans + 2 * row + 1)
+            base_starts = base + outer * base_outer + inner * base_inner + layer * base_layer + row * base_row
+            added = tl.load(base_starts[:, None] + x, inside, 0)
+        stored_row, first, rows = _table_row(row_spans, y, row_seam, row_repeats, ROW_PERIOD, ROW_ADVANCE)
         value = tl.zeros((LANES, COLUMNS), real)
         if KEPT:
-            for _ in tl.static_range(ADVANCE):
+            for _ in tl.static_range(MOVES):
                 moves = at < first
                 start = corner + ((at + ROW_TAPS) * source_row)[:, None]
                 wanted = moves & in_planes & (at + ROW_TAPS < source_height)
-                longer = window + (_across(start, wanted, length, taps, CHANNELS, COLUMN_TAPS, KEPT, real),)  # noqa: RUF005
-                moved = ()
+                mixed = _source_row(start, wanted, across, layers, CHANNELS, LAYER_TAPS, COLUMN_TAPS, KEPT, real)
+                longer, moved = window + (mixed,), ()  # noqa: RUF005
                 for k in tl.static_range(ROW_TAPS):
                     moved = moved + (tl.where(moves[:, None], longer[k + 1], longer[k]),)  # noqa: RUF005
                 window, at = moved, at + moves
             for k in tl.static_range(ROW_TAPS):
-                share = tl.load(row_weights + row * ROW_TAPS + k)[:, None]
+                share = tl.load(row_weights + stored_row * ROW_TAPS + k)[:, None]
                 value = tl.where((k < rows)[:, None], value + share * window[k], value)
         else:
             for k in range(ROW_TAPS):
                 start, wanted = corner + ((first.to(tl.int64) + k) * source_row)[:, None], in_planes & (k < rows)
-                mixed = _across(start, wanted, length, weights, CHANNELS, COLUMN_TAPS, KEPT, real)
-                value += tl.load(row_weights + row * ROW_TAPS + k)[:, None] * mixed
+                mixed = _source_row(start, wanted, across, layers, CHANNELS, LAYER_TAPS, COLUMN_TAPS, KEPT, real)
+                value += tl.load(row_weights + stored_row * ROW_TAPS + k)[:, None] * mixed
 
         if LOWEST is not None:  # The nudge settles ties that weights like 1/3 blur.
             value = tl.floor(value + tl.full((), 0.5 + 2**-30, real))
         value *= tl.full((), b, real)
         if base is not None:
             value += tl.full((), a, real) * added.to(real)
-        if gain is not None:
-            value *= tl.load(gain).to(real)
-        counts = inside.to(real)
+        if gains is not None:
+            value *= tl.load(gains + outer * gains_outer, in_planes, 0)[:, None]
+        counts = None
         if mask is not None:
-            starts = mask + outer * mask_outer + inner * mask_inner + row * mask_row
-            counts = tl.load(starts[:, None] + x, inside, 0).to(real)
-        if mask is not None or scores is not None:
-            value = tl.where(counts != 0, value, 0)
+            mask_starts = mask + outer * mask_outer + inner * mask_inner + layer * mask_layer + row * mask_row
+            counts = tl.load(mask_starts[:, None] + x // MASK_SERVES, inside, 0).to(real)
+        value, penalty = _finish(value, counts, tl.full((), epsilon, real), FINISH)
         if scores is not None:
-            magnitudes += tl.abs(counts * value)
-            value = tl.where(value > 0, counts, tl.where(value < 0, -counts, 0))
+            penalties += tl.where(inside, penalty, 0)
         if LOWEST is not None:
             value = tl.minimum(tl.maximum(value, LOWEST), HIGHEST)
         if target is not None:
-            tl.store((target + (plane * height + row) * width)[:, None] + x, value.to(target.dtype.element_ty), inside)
+            starts = target + outer * target_outer + inner * target_inner + layer * target_layer + row * target_row
+            tl.store(starts[:, None] + x, value.to(target.dtype.element_ty), inside)
     if scores is not None:
-        tl.store(scores + program, tl.sum(magnitudes) * tl.full((), weight, real))
+        strip_in_item = lane - outer * inner_images * depth * strips
+        place = outer * scores_outer + strip_in_item * tiles_across + program % tiles_across
+        tl.store(scores + place, tl.sum(penalties, 1) * tl.full((), weight, real), in_planes)

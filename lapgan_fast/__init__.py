@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from lapgan_fast.backends import backend
 from lapgan_fast.parzen.conditional import parzen_conditional
 from lapgan_fast.parzen.estimator import Parzen, nearest, parzen_log_prob, parzen_mean, parzen_sweep
+from lapgan_fast.pyramid.blending import blend
 from lapgan_fast.pyramid.filters import Filter
-from lapgan_fast.pyramid.loss import laplacian_loss
-from lapgan_fast.pyramid.ops import blend, gaussian_pyramid, laplacian_pyramid, pyr_down, pyr_up, reconstruct
+from lapgan_fast.pyramid.loss import LaplacianLoss, laplacian_loss
+from lapgan_fast.pyramid.ops import gaussian_pyramid, laplacian_pyramid, pyr_down, pyr_up, reconstruct
 
 if TYPE_CHECKING:
     from lapgan_fast.cascade import Cascade
@@ -33,9 +34,9 @@ _LAZY = {
 }
 
 __all__ = [
-    "Cascade", "FeatureNetwork", "Filter", "Parzen", "as_fid28", "backend", "blend", "evaluate", "flat_likelihood",
-    "frechet_distance", "gaussian_pyramid", "kernel_distance", "laplacian_loss", "laplacian_pyramid", "load",
-    "memorisation", "multiscale_likelihood", "nearest", "parzen_conditional", "parzen_log_prob", "parzen_mean",
+    "Cascade", "FeatureNetwork", "Filter", "LaplacianLoss", "Parzen", "as_fid28", "backend", "blend", "evaluate",
+    "flat_likelihood", "frechet_distance", "gaussian_pyramid", "kernel_distance", "laplacian_loss", "laplacian_pyramid",
+    "load", "memorisation", "multiscale_likelihood", "nearest", "parzen_conditional", "parzen_log_prob", "parzen_mean",
     "parzen_sweep", "pyr_down", "pyr_up", "reconstruct", "sliced_wasserstein", "train",
 ]  # fmt: skip
 

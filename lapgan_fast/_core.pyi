@@ -9,10 +9,13 @@ def set_level(level: int, /) -> None: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
 
 class Table:
-    def __init__(self, inputs: int, first: list[int], length: list[int], weights: list[float], /) -> None: ...
+    def __init__(self, inputs: int, outputs: int, width: int, first: int, length: int, weights: int, /) -> None: ...
+
+class StretchedTable:
+    def __init__(self, table: Table, seam: int, period: int, advance: int, repeats: int, /) -> None: ...
 
 class Slot:
-    def __init__(self, dtype: int, height: int, width: int, outer: int, inner: int, row: int, /) -> None: ...
+    def __init__(self, dtype: int, size: Sequence[int], strides: Sequence[int], one_channel: bool, /) -> None: ...
 
 class Layout:
     def __init__(
@@ -25,28 +28,32 @@ class Layout:
         channels: int,
         wide: bool,
         round: bool,
+        per_item: bool,
+        epsilon: float,
         /,
     ) -> None: ...
 
 class Step:
     def __init__(
         self,
-        rows: Table,
-        columns: Table,
+        tables: list[StretchedTable],
         source: int,
         base: int,
         mask: int,
         target: int,
         a: float,
         b: float,
-        score: bool,
+        finish: int,
         weight: float,
+        stage: int,
         /,
     ) -> None: ...
 
 class Plan:
     def __init__(self, layout: Layout, steps: list[Step], /) -> None: ...
-    def run(self, addresses: list[int], gain: float, threads: int, /) -> float: ...
+    def run(self, addresses: list[int], gains: int, losses: int, threads: int, /) -> None: ...
+
+MOST_PLANE_BYTES: int
 
 class PlaneStep:
     def __init__(
@@ -61,7 +68,7 @@ class PlaneStep:
         b: float,
         weight: float,
         identity: bool,
-        score: bool,
+        finish: int,
         /,
     ) -> None: ...
 

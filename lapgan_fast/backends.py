@@ -21,7 +21,8 @@ NAMES = ("reference", "cpu", "triton", "cuda")
 OLDEST_GPU = (8, 0)  # On older ones the Parzen kernels spill kilobytes of registers.
 
 # In the order of DType in csrc/runtime.h.
-DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int16, torch.int8)
+DTYPES: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+DTYPES += (torch.uint8, torch.int16, torch.int8, torch.uint16, torch.int32)
 
 
 class _Choice(threading.local):

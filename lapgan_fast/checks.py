@@ -34,5 +34,7 @@ def _require_of_all(condition: Tensor, message: str, wait: bool) -> None:
 def require_non_negative(weights: Tensor, name: str) -> None:
     """For masks and blending weights. It never waits for a GPU."""
     if weights.dtype.is_signed and weights.numel():
-        lowest, highest = torch.aminmax(weights.detach())
+        values = weights.detach()
+        # ONNX cannot take the form that reads the values only once.
+        lowest, highest = (values.min(), values.max()) if is_compiling() else torch.aminmax(values)
         require((lowest >= 0) & (highest < torch.inf), f"{name} must be finite and not negative", wait=False)

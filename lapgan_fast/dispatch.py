@@ -7,7 +7,7 @@ from dataclasses import is_dataclass
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,6 +78,20 @@ def without_autocast(function: F) -> F:
         if not torch._C._is_any_autocast_enabled():
             return function(*arguments, **keywords)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return function(*arguments, **keywords)
+
+    return cast(F, call)
+
+
+def profiled(function: F, name: str | None = None) -> F:
+    """Shows the call in torch.profiler as lapgan_fast::NAME, by default under its own name."""
+    name = f"lapgan_fast::{name or function.__qualname__}"
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if is_compiling() or not profiler._is_profiler_enabled:
+            return function(*arguments, **keywords)
+        with profiler.record_function(name):
             return function(*arguments, **keywords)
 
     return cast(F, call)

@@ -14,11 +14,13 @@ def ordered_sum(x: Tensor, dimension: int) -> Tensor:
     return pieces.sum(1).cumsum(0)[-1].view(x.select(dimension, 0).shape)
 
 
-def ordered_total(x: Tensor) -> Tensor:
-    """`x.sum()`, for x of [..., H, W]."""
-    if torch.compiler.is_compiling():  # The compiler orders its own sums, and padding would fix a dynamic size.
-        return x.sum()
-    return ordered_sum(ordered_sum(x, -1).flatten(), 0)
+def ordered_total(x: Tensor, per_item: bool = False) -> Tensor:
+    """`x.sum()`, or with `per_item` a sum for each index of the first dimension."""
+    # The compiler orders its own sums, and in a traced graph padding would fix a dynamic size.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return x.flatten(1).sum(1) if per_item else x.sum()
+    rows = ordered_sum(x, -1)
+    return ordered_sum(rows.unsqueeze(-1).flatten(int(per_item)), -1)
 
 
 def runs(index: Tensor) -> tuple[Tensor, Tensor]:

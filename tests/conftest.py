@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import os
 import sys
@@ -25,6 +26,15 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """Triton's interpreter works out checks of overflow that it then ignores, which takes much of its time."""
+    if not backends.why_missing("triton") and backends.interpreting():
+        from triton.runtime.interpreter import interpreter_builder
+
+        interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,6 +66,7 @@ def backend(request, monkeypatch):
         pytest.skip(reason)
     if name == "triton" and backends.interpreting():  # The interpreter's time goes by programs, not by their size.
         monkeypatch.setattr("lapgan_fast.parzen.gpu._ROW_TILE", 2**15)
+        monkeypatch.setattr("lapgan_fast.pyramid.gpu._TILE", 2**11)
     if name == "triton":  # Small planes then go in strips too, while the cuda back end takes them row by row.
         monkeypatch.setattr("lapgan_fast.pyramid.gpu._ENOUGH_PROGRAMS", 1)
         monkeypatch.setattr("lapgan_fast.parzen.gpu.PLANNING_COST", 0)

@@ -44,23 +44,51 @@ def expand_matrix(filter, fine, coarse):
     return np.stack([np.convolve(column, taps, "valid")[:fine] for column in stuffed.T], 1)
 
 
-def _apply(x, rows, columns):
-    return torch.tensor(rows, device=x.device) @ x.double() @ torch.tensor(columns, device=x.device).T
+def _apply(x, matrices, dims):
+    x = x.double()
+    for matrix, dim in zip(matrices, dims, strict=True):
+        x = (x.movedim(dim, -1) @ torch.tensor(matrix, device=x.device).T).movedim(-1, dim)
+    return x
 
 
-def down(x, size=None, filter="binomial"):
-    size = size or [(side + 1) // 2 for side in x.shape[-2:]]
-    return _apply(x, *[reduce_matrix(filter, fine, coarse) for fine, coarse in zip(x.shape[-2:], size)])
+def down(x, size=None, filter="binomial", dims=(-2, -1)):
+    size = size or [(x.shape[dim] + 1) // 2 for dim in dims]
+    return _apply(x, [reduce_matrix(filter, x.shape[dim], coarse) for dim, coarse in zip(dims, size)], dims)
 
 
-def up(x, size, filter="binomial"):
-    return _apply(x, *[expand_matrix(filter, fine, coarse) for fine, coarse in zip(size, x.shape[-2:])])
+def up(x, size, filter="binomial", dims=(-2, -1)):
+    return _apply(x, [expand_matrix(filter, fine, x.shape[dim]) for dim, fine in zip(dims, size)], dims)
 
 
-def laplacian(x, levels, filter="binomial"):
+def laplacian(x, levels, filter="binomial", dims=(-2, -1)):
     bands = []
     for _ in range(levels):
-        coarse = down(x, filter=filter)
-        bands.append(x - up(coarse, x.shape[-2:], filter))
+        coarse = down(x, filter=filter, dims=dims)
+        bands.append(x.double() - up(coarse, [x.shape[dim] for dim in dims], filter, dims))
         x = coarse
     return [*bands, x.double()]
+
+
+def loss(pred, target, levels, weights=None, mask=None, filter="binomial", dims=(-2, -1), penalty=torch.abs):
+    total, difference = 0, pred.double() - target.double()
+    difference = difference if mask is None else torch.where(mask != 0, difference, 0)
+    mask = None if mask is None else mask.expand_as(difference)
+    for weight, band in zip(
+        [1] * (levels + 1) if weights is None else weights, laplacian(difference, levels, filter, dims)
+    ):
+        share = torch.ones_like(band) if mask is None else mask
+        total = total + weight * (share * penalty(band)).sum() / share.sum()
+        mask = None if mask is None else down(mask, filter=filter, dims=dims)
+    return total
+
+
+FILTERS = [
+    "binomial",
+    "box",
+    "linear",
+    "lapgan",
+    *[lf.Filter([1, 4, 6, 4, 1], border) for border in ("symmetric", "replicate", "zero")],
+    lf.Filter([1, 3, 2]),
+    lf.Filter([-1, 0, 9, 16, 9, 0, -1], "symmetric"),
+    lf.Filter(np.hanning(21)[1:-1]),
+]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import bench_axes
 import parzen_peers
 import pyramid_peers
 import pytest
@@ -60,6 +61,16 @@ def test_the_dense_rival_computes_what_we_do():
     assert_close(
         peer.laplacian_loss(x, other, weights, mask), lf.laplacian_loss(x, other, 2, weights=weights, mask=mask)
     )
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 31), (1, 2, 14, 15, 16)])
+def test_rivals_along_other_axes_compute_what_we_do_away_from_the_borders(shape):
+    x, dims = torch.rand(shape), tuple(range(2, len(shape)))
+    bands = [bench_axes.with_convolutions(x, 1, separable)(x)[0] for separable in (False, True)]
+    bands += [torch.from_numpy(bench_axes.with_scipy(x.numpy(), 1, polyphase)[0]) for polyphase in (False, True)]
+    inside = (..., *[slice(5, -5)] * len(dims))
+    for band in bands:
+        assert_close(band[inside], lf.laplacian_pyramid(x, 1, dims=dims)[0][inside])
 
 
 def test_the_numpy_rival_finds_the_neighbours_that_we_do():

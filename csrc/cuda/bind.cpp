@@ -9,15 +9,13 @@
 #include <thread>
 
 #define LF_ISA host
+#include "address.h"
 #include "cuda/planes.h"
-#include "pyramid/layout.h"
 
 namespace py = pybind11;
 
 namespace lf {
 namespace {
-
-using Address = std::uintptr_t;
 
 // Gives a place in shared memory to each slot that one step writes and another reads.
 std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vector<PlaneStep>& steps) {
@@ -30,17 +28,15 @@ std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vecto
   Index kept = 0, between = 0;
   for (int s = 0; s < static_cast<int>(layout.slots.size()); ++s) {
     const Slot& slot = layout.slots[s];
-    if (slot.height * slot.width > kSharedBytes || slot.width * layout.channels > INT32_MAX) return {};
+    if (slot.depth > 1 || slot.height * slot.width > kSharedBytes || slot.width * layout.channels > INT32_MAX)
+      return {};
     const bool read = std::any_of(steps.begin(), steps.end(),
                                   [&](const PlaneStep& step) { return step.source == s || step.base == s; });
     const bool shared = read && s >= layout.inputs;
-    program.slots[s] = {nullptr,
-                        slot.outer_stride,
-                        slot.inner_stride,
-                        slot.row_stride,
-                        slot.dtype,
-                        static_cast<int>(slot.width),
-                        shared ? static_cast<int>(kept) : -1};
+    program.slots[s] = {nullptr,           slot.outer_stride,
+                        slot.inner_stride, slot.row_stride,
+                        slot.dtype,        static_cast<int>(slot.width),
+                        slot.one_channel,  shared ? static_cast<int>(kept) : -1};
     if (shared) kept += slot.height * slot.width;
   }
   for (const PlaneStep& step : steps)
@@ -51,12 +47,13 @@ std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vecto
   program.shared_bytes = bytes;
   program.inner = layout.inner, program.channels = layout.channels, program.wide = layout.wide,
   program.round = layout.round;
+  program.per_item = layout.per_item, program.epsilon = layout.epsilon;
   return program;
 }
 
 PlaneProgram with_addresses(PlaneProgram program, const std::vector<Address>& addresses, Address gain, Address scores) {
   for (int s = 0; s < program.external; ++s) program.slots[s].data = reinterpret_cast<void*>(addresses.at(s));
-  program.gain = reinterpret_cast<const void*>(gain), program.scores = reinterpret_cast<void*>(scores);
+  program.gains = reinterpret_cast<const void*>(gain), program.scores = reinterpret_cast<void*>(scores);
   return program;
 }
 
@@ -88,14 +85,16 @@ void bind_planes(py::module_& module) {
   using Table = std::array<Address, 4>;
   py::class_<PlaneStep>(module, "PlaneStep")
       .def(py::init([](Table rows, Table columns, int source, int base, int mask, int target, double a, double b,
-                       double weight, bool identity, bool score) {
+                       double weight, bool identity, int finish) {
         const auto axis = [](Table table) {
           return PlaneAxis{reinterpret_cast<const std::int32_t*>(table[0]), reinterpret_cast<const void*>(table[1]),
                            static_cast<int>(table[2]), static_cast<int>(table[3])};
         };
-        return PlaneStep{axis(rows), axis(columns), source, base, mask, target, a, b, weight, identity, score};
+        return PlaneStep{
+            axis(rows), axis(columns), source, base, mask, target, a, b, weight, identity, static_cast<Finish>(finish)};
       }));
   py::class_<PlaneProgram>(module, "PlaneProgram");
+  module.attr("MOST_PLANE_BYTES") = kSharedBytes;
   module.def("plane_program", &plane_program);
   module.def("run_planes_on_host", [](const PlaneProgram& program, const std::vector<Address>& addresses, Address gain,
                                       Address scores, int threads) {

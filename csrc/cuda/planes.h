@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "cuda/program.h"
-#include "scalars.h"
+#include "pyramid/epilogue.h"
 
 namespace lf::LF_ISA {
 
@@ -22,7 +22,8 @@ class Plane {
         mix_rows(step);
         barrier();
       }
-      finish(step, program_.gain && s + 1 == program_.step_count ? *static_cast<const T*>(program_.gain) : 1);
+      const bool gained = program_.gains && s + 1 == program_.step_count;
+      finish(step, gained ? static_cast<const T*>(program_.gains)[program_.per_item ? outer_ : 0] : 1);
       barrier();
     }
     if (!program_.scores) return;
@@ -41,15 +42,16 @@ class Plane {
   struct View {
     void* data;  // null for scratch
     Index start, row_stride;
-    int shared, width;
+    int shared, width, channels;
     DType dtype;
   };
 
   // An operand that the step lacks gets the first slot, and is never used.
   LF_INLINE View view(int index) const {
     const PlaneSlot& slot = program_.slots[max(index, 0)];
-    const Index start = outer_ * slot.outer_stride + inner_ * slot.inner_stride + channel_;
-    return {slot.data, start, slot.row_stride, slot.shared, slot.width, slot.dtype};
+    const Index start = outer_ * slot.outer_stride + inner_ * slot.inner_stride + (slot.one_channel ? 0 : channel_);
+    return {slot.data, start, slot.row_stride, slot.shared, slot.width, slot.one_channel ? 1 : program_.channels,
+            slot.dtype};
   }
 
   // The usual type is told from the others by one comparison.
@@ -62,7 +64,7 @@ class Plane {
   LF_INLINE T read(const View& view, int row, int column) const {
     if (view.shared >= 0) return shared_[view.shared + row * view.width + column];
     T value = 0;
-    typed(view, [&](auto* data) { value = value_of(data[row * view.row_stride + column * program_.channels]); });
+    typed(view, [&](auto* data) { value = value_of(data[row * view.row_stride + column * view.channels]); });
     return value;
   }
 
@@ -70,9 +72,11 @@ class Plane {
   LF_INLINE void write(View view, int row, int column, T value) const {
     if (!view.data) view.start = 0;
     typed(view, [&](auto* data) {
-      std::remove_pointer_t<decltype(data)> stored;
-      assign(stored, program_.round ? static_cast<T>(saturated<decltype(stored)>(static_cast<int>(value))) : value);
-      if (view.data) data[row * view.row_stride + column * program_.channels] = stored;
+      using Stored = std::remove_pointer_t<decltype(data)>;
+      if constexpr (std::is_integral_v<Stored>) value = saturated<Stored>(value);
+      Stored stored;
+      assign(stored, value);
+      if (view.data) data[row * view.row_stride + column * view.channels] = stored;
       if (view.shared >= 0) shared_[view.shared + row * view.width + column] = value_of(stored);
     });
   }
@@ -118,23 +122,23 @@ class Plane {
   LF_INLINE void finish(const PlaneStep& step, T gain) {
     const View source = view(step.source), base = view(step.base), mask = view(step.mask), target = view(step.target);
     const T a = static_cast<T>(step.a) * gain, b = static_cast<T>(step.b) * gain;
-    T magnitudes = 0;
+    const T epsilon = static_cast<T>(program_.epsilon);
+    T penalties = 0;
     for_share(step.rows.outputs, step.columns.outputs, [&](int row, int column) {
       const T added = step.base >= 0 ? read(base, row, column) : 0;
       T value = step.identity ? read(source, row, column)
                               : mixed(step.columns, column, shared_ + program_.between + row * source.width, 1);
       value = b * (program_.round ? round_half_up(value) : value);
       if (step.base >= 0) value += a * added;
-      if (step.score) {
-        const T share = step.mask >= 0 ? read(mask, row, column) : 1;
-        if (share != 0) magnitudes += max(share * value, -share * value);
-        value = value > 0 ? share : value < 0 ? -share : 0;
-      } else if (step.mask >= 0 && read(mask, row, column) == 0) {
-        value = 0;
+      const T share = step.mask >= 0 ? read(mask, row, column) : 1;
+      if (is_norm(step.finish)) {
+        penalties += masked(step.finish, penalty(step.finish, value, epsilon), share);
+        value = slope(step.finish, value, epsilon);
       }
+      value = masked(step.finish, value, share);
       if (step.target >= 0) write(target, row, column, value);
     });
-    score_ += step.weight * magnitudes;
+    score_ += step.weight * penalties;
   }
 
   const PlaneProgram& program_;

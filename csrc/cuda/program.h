@@ -1,7 +1,7 @@
 // A whole pyramid program as one kernel argument. A block takes one channel of one plane through every step.
 #pragma once
 
-#include "runtime.h"
+#include "pyramid/layout.h"
 
 namespace lf {
 
@@ -19,7 +19,8 @@ struct PlaneStep {
   PlaneAxis rows, columns;
   int source, base, mask, target;  // slots, or -1
   double a, b, weight;
-  bool identity, score;
+  bool identity;
+  Finish finish;
 };
 
 struct PlaneSlot {
@@ -27,6 +28,7 @@ struct PlaneSlot {
   Index outer_stride, inner_stride, row_stride;
   DType dtype;
   int width;
+  bool one_channel;
   int shared;  // Where later steps find it in shared memory, in elements, or -1.
 };
 
@@ -39,9 +41,10 @@ struct PlaneProgram {
   int inner, channels;
   int between;  // where the result of a step's first pass goes
   int shared_bytes;
-  bool wide, round;
-  const void* gain;  // or null
-  void* scores;      // one for each block, in the type of the arithmetic, or null
+  bool wide, round, per_item;
+  double epsilon;
+  const void* gains;  // one, or one for each item, or null
+  void* scores;       // one for each block, in the type of the arithmetic, or null
 };
 static_assert(sizeof(PlaneProgram) <= 4096, "the limit of a kernel's arguments");
 

@@ -1,4 +1,4 @@
-// The operands of a pyramid program, as lapgan_fast/pyramid/layout.py describes them to the CPU and to CUDA.
+// A pyramid program's operands and epilogues, as lapgan_fast/pyramid describes them to the CPU and to CUDA.
 #pragma once
 
 #include <vector>
@@ -7,19 +7,28 @@
 
 namespace lf {
 
-// Planes are counted by two indices, so that a mask can repeat over channels. Strides count elements.
+// What a step does with its result. In the order of Finish in lapgan_fast/pyramid/programs.py.
+enum class Finish : int { holes, weighted, l1, l2, charbonnier };
+
+// Images [outer, inner, depth, height, width * channels] with contiguous rows. There are two indices of images, so that
+// a mask can repeat over channels. Strides count elements.
 struct Slot {
   DType dtype;
-  Index height, width, outer_stride, inner_stride, row_stride;
+  Index depth, height, width;
+  Index outer_stride, inner_stride, layer_stride, row_stride;
+  bool one_channel;  // Only a mask can be so. Each of its values then serves all the channels of a pixel.
 };
 
 // Callers pass the addresses of the first `external` slots, of which the first `inputs` are only read. The rest
-// are scratch, which never leaves the cache or shared memory where a plane fits.
+// are scratch, which stays in the cache or in shared memory wherever it can.
 struct Layout {
   std::vector<Slot> slots;
   int inputs, external;
   Index outer, inner, channels;
-  bool wide, round;
+  bool wide;       // The arithmetic is float64, not float32.
+  bool round;      // Each product is rounded, half up, and each target saturates.
+  bool per_item;   // There is a loss or a gain for each outer index, not one for all.
+  double epsilon;  // of Charbonnier's penalty
 };
 
 }  // namespace lf

@@ -1,179 +1,275 @@
 #include "pyramid/plan.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 namespace lf {
 namespace {
 
-// Elements of the finer side that one block covers, so that its buffers stay in the nearest caches.
-constexpr Index kBlockElements = 8192;
+// Small images travel in groups of about this many elements, which spreads the fixed cost of a step.
+constexpr Index kGroupElements = 12288;
+// Of a tile's finest level, which is read twice and so should stay in the second or the third cache.
+constexpr Index kTileElements = 1 << 17;
+// The rim of a stage is some sixteen rows, and memory streams best along whole rows. So a tile has at least these.
+constexpr Index kFewestTileRows = 128, kShortestTileRow = 2048;
+// Tiles meet on multiples of this many columns, so that two threads seldom write one cache line.
+constexpr Index kColumnAlignment = 16;
+// A call that moves more than this would push its first results out of the last cache before it returns.
+constexpr Index kCacheBytes = 32 << 20;
 // Below this many elements, waking another thread costs more than it saves.
 constexpr Index kThreadElements = 32768;
-constexpr Index kSharedElements = 1 << 20;
 // Working memory up to this size is kept between calls.
 constexpr Index kKeptBytes = 16 << 20;
 
 Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
-Index whole_lines(Index bytes) { return ceil_div(bytes, 64) * 64; }
+constexpr Index kMarginBytes = kMargin * sizeof(double);
+
+Index with_margins(Index bytes) { return ceil_div(bytes, 64) * 64 + 2 * kMarginBytes; }
+Index pixels(const Slot& slot) { return slot.depth * slot.height * slot.width; }
+Index pixels(const Box& box) {
+  return box.along[kLayers].size() * box.along[kRows].size() * box.along[kColumns].size();
+}
+
+void extend(Box& box, const Box& more) {
+  const bool empty = pixels(box) == 0;
+  for (int axis = 0; axis < kAxes && pixels(more); ++axis) {
+    Span &span = box.along[axis], other = more.along[axis];
+    span = empty ? other : Span{std::min(span.begin, other.begin), std::max(span.end, other.end)};
+  }
+}
+
+// A box of one image, with no gaps, in memory that has room for its margins.
+Operand dense(char* data, DType dtype, const Box& box, Index channels) {
+  const Index row = box.along[kColumns].size() * channels, layer = box.along[kRows].size() * row;
+  const Index corner =
+      box.along[kLayers].begin * layer + box.along[kRows].begin * row + box.along[kColumns].begin * channels;
+  return {data + kMarginBytes, dtype, -corner, box.along[kLayers].size() * layer, layer, row, true, false};
+}
+
+void copy_box(const Operand& from, const Operand& to, const Box& box, Index channels) {
+  const Index size = size_of(from.dtype);
+  const auto address = [&](const Operand& operand, Index layer, Index row) {
+    const Index offset = layer * operand.layer_stride + row * operand.row_stride + box.along[kColumns].begin * channels;
+    return static_cast<char*>(operand.data) + (operand.start + offset) * size;
+  };
+  for (Index layer = box.along[kLayers].begin; layer < box.along[kLayers].end; ++layer)
+    for (Index row = box.along[kRows].begin; row < box.along[kRows].end; ++row)
+      std::memcpy(address(to, layer, row), address(from, layer, row), box.along[kColumns].size() * channels * size);
+}
 
 #define LF_BLOCK_RUNNER(isa) isa::run_block,
 constexpr double (*kBlockRunners[])(const Block&) = {LF_EACH_ISA(LF_BLOCK_RUNNER)};
 
 }  // namespace
 
-Table::Table(Index inputs, std::vector<std::int32_t> first, std::vector<std::int32_t> length,
-             std::vector<double> weights)
-    : first_(std::move(first)), length_(std::move(length)), weights_(std::move(weights)) {
-  Axis axis{};
-  axis.inputs = inputs;
-  axis.outputs = first_.size();
-  axis.width = weights_.size() / first_.size();
-  axis.first = first_.data();
-  axis.length = length_.data();
-  bool identity = inputs == axis.outputs;
-  for (Index i = 0; identity && i < inputs; ++i)
-    identity = first_[i] == i && length_[i] == 1 && weights_[i * axis.width] == 1;
-  if (identity) {
-    axis.stencil = Stencil::identity;
-  } else if (fit_stencil(axis, axis.outputs > inputs ? 2 : 1)) {
-    axis.stencil = axis.outputs > inputs ? Stencil::twice : Stencil::halve;
-  }
-  narrow_weights_.assign(weights_.begin(), weights_.end());
-  narrow_lanes_.assign(lanes_.begin(), lanes_.end());
-  axes_[0] = axes_[1] = axis;
-  axes_[0].weights = narrow_weights_.data(), axes_[0].lanes = narrow_lanes_.data();
-  axes_[1].weights = weights_.data(), axes_[1].lanes = lanes_.data();
-}
-
-// A stencil fits if it reads exactly the inputs that the table does. One more, though of zero weight, would
-// spread a NaN.
-bool Table::fit_stencil(Axis& axis, int phases) {
-  const auto origin = [&](Index i) { return phases == 2 ? i / 2 : 2 * i; };
-  for (int phase = 0; phase < phases; ++phase) {
-    Index low = INT32_MAX, high = INT32_MIN;
-    for (Index i = phase; i < axis.outputs; i += phases) {
-      low = std::min(low, first_[i] - origin(i));
-      high = std::max(high, first_[i] + length_[i] - origin(i));
-    }
-    for (Index i = phase; i < axis.outputs; i += phases) {
-      const Index start = origin(i) + low, end = origin(i) + high;
-      if (start < -kPad || end > axis.inputs + kPad) return false;
-      if (std::max<Index>(start, 0) != first_[i] || std::min(end, axis.inputs) != first_[i] + length_[i]) return false;
-    }
-    axis.offset[phase] = low, axis.taps[phase] = high - low;
-  }
-  axis.lane_pitch = ceil_div(ceil_div(axis.outputs, phases), kPad) * kPad + kOverrun / 2;
-  lanes_.assign((axis.taps[0] + axis.taps[1]) * axis.lane_pitch, 0);
-  for (Index i = 0; i < axis.outputs; ++i) {
-    const int phase = i % phases;
-    const Index first_tap = phase * axis.taps[0] + first_[i] - origin(i) - axis.offset[phase];
-    for (int k = 0; k < length_[i]; ++k)
-      lanes_[(first_tap + k) * axis.lane_pitch + i / phases] = weights_[i * axis.width + k];
-  }
-  return true;
-}
-
 Plan::Plan(Layout layout, std::vector<Step> steps) : layout_(std::move(layout)), steps_(std::move(steps)) {
-  const Index outer = layout_.outer, inner = layout_.inner, channels = layout_.channels;
-  const int external = layout_.external;
-  const bool wide = layout_.wide;
-  Index largest = 1;
-  for (const Slot& slot : layout_.slots) largest = std::max(largest, slot.height * slot.width * channels);
-  elements_ = largest * outer * inner;
-  // Small planes travel in groups, which spreads the fixed cost of a step.
-  group_planes_ = std::clamp<Index>(kBlockElements / largest, 1, inner);
-  inner_groups_ = ceil_div(inner, group_planes_);
+  const Index images = layout_.outer * layout_.inner, channels = layout_.channels;
+  Index largest = 1, moved_bytes = 0;
+  for (const Slot& slot : layout_.slots) largest = std::max(largest, pixels(slot) * channels);
+  elements_ = largest * images;
+  inner_groups_ = ceil_div(layout_.inner, std::max<Index>(kGroupElements / largest, 1));
+  group_images_ = ceil_div(layout_.inner, inner_groups_);
 
-  for (std::size_t s = 0; s < layout_.slots.size(); ++s) {
-    scratch_offsets_.push_back(scratch_bytes_);
-    if (static_cast<int>(s) >= external)
-      scratch_bytes_ += whole_lines(group_planes_ * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
-  }
-  first_block_.push_back(0);
+  const int count = steps_.size();
   for (const Step& step : steps_) {
-    const Axis &rows = step.rows->axis(wide), &columns = step.columns->axis(wide);
-    const Index width = std::max(columns.inputs, columns.outputs) * channels;
-    // An expansion computes a few rows of each block again in the next, so its blocks are taller.
-    const Index fewest = rows.outputs > rows.inputs ? 20 : 4;
-    const Index wanted = kBlockElements / width * rows.outputs / std::max(rows.inputs, rows.outputs) / 4 * 4;
-    const Index height = group_planes_ > 1 ? rows.outputs : std::min(rows.outputs, std::max(wanted, fewest));
-    block_rows_.push_back(height);
-    first_block_.push_back(first_block_.back() + ceil_div(rows.outputs, height));
-    scores_ |= step.score;
-    for (Index top = 0; top < rows.outputs; top += height) {
-      Index low = rows.inputs, high = 0;
-      for (Index r = top; r < std::min(top + height, rows.outputs); ++r) {
-        low = std::min<Index>(low, rows.first[r]);
-        high = std::max<Index>(high, rows.first[r] + rows.length[r]);
-      }
-      const Index elements = group_planes_ * std::max(height, high - low) * (width + kPad + kOverrun) + 2 * kOverrun;
-      buffer_bytes_ = std::max(buffer_bytes_, whole_lines(elements * (wide ? 8 : 4)));
+    auto& axes = axes_.emplace_back();
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const auto& [table, seam, period, advance, repeats] = step.tables[axis];
+      axes[axis] = table->axis(layout_.wide, seam, period, advance, repeats);
     }
   }
+  for (int begin = 0, end = 0; begin < count; begin = end) {
+    while (end < count && steps_[end].stage == steps_[begin].stage) ++end;
+    stages_.push_back(tiled(begin, end));
+    tiles_ += stages_.back().tiles;
+  }
+
+  // Scratch needs a whole image's worth only if it is read outside the window of a tile.
+  std::vector<bool> whole(layout_.slots.size());
+  for (const TiledStage& stage : stages_)
+    for (int s = stage.begin; s < stage.end; ++s) {
+      const int target = steps_[s].target;
+      Use use{false, target >= 0 && target < layout_.external};
+      for (int later = s + 1; later < count && target >= 0; ++later)
+        if (steps_[later].source == target || steps_[later].base == target)
+          (later < stage.end ? use.in_stage : use.after_stage) = true;
+      uses_.push_back(use);
+      if (target >= 0) whole[target] = use.after_stage || stage.tiles == 1;
+    }
+  for (int s = 0; s < static_cast<int>(layout_.slots.size()); ++s) {
+    const Index image_bytes = pixels(layout_.slots[s]) * channels * size_of(layout_.slots[s].dtype);
+    scratch_offsets_.push_back(scratch_bytes_);
+    if (s < layout_.external) moved_bytes += images * image_bytes;
+    if (s >= layout_.external && whole[s]) scratch_bytes_ += with_margins(group_images_ * image_bytes);
+  }
+  bypass_cache_ = moved_bytes > kCacheBytes;
+}
+
+// Layers are divided first, then rows, and columns only if that is not enough.
+Plan::TiledStage Plan::tiled(int begin, int end) const {
+  Index size[kAxes] = {};
+  for (int s = begin; s < end; ++s)
+    for (int axis = 0; axis < kAxes; ++axis)
+      size[axis] = std::max({size[axis], axes_[s][axis].inputs, axes_[s][axis].outputs});
+  const Index row = size[kColumns] * layout_.channels;
+  const Index most[kAxes] = {size[kLayers], size[kRows] / kFewestTileRows,
+                             std::min(row / kShortestTileRow, size[kColumns] / kColumnAlignment)};
+  const Index wanted = ceil_div(size[kLayers] * size[kRows] * row, kTileElements);
+  TiledStage stage{begin, end, {}, 1, tiles_};
+  for (int axis = 0; axis < kAxes; ++axis) {
+    stage.parts[axis] = std::max<Index>(1, std::min(most[axis], wanted / stage.tiles));
+    stage.tiles *= stage.parts[axis];
+  }
+  return stage;
+}
+
+// The tiles' owned boxes cover a step's target exactly once.
+Box Plan::owned_box(const TiledStage& stage, Index tile, int step) const {
+  Box box;
+  for (int axis = kAxes - 1; axis >= 0; tile /= stage.parts[axis--]) {
+    const Index size = axes_[step][axis].outputs, parts = stage.parts[axis];
+    const Index alignment = axis == kColumns ? kColumnAlignment : 1;
+    const auto edge = [&](Index part) { return part == parts ? size : size * part / parts / alignment * alignment; };
+    box.along[axis] = {edge(tile % parts), edge(tile % parts + 1)};
+  }
+  return box;
 }
 
 struct Plan::Call {
-  const std::uintptr_t* addresses;
-  double gain;
-  double* scores;
+  const Address* addresses;
+  Address gains;
+  double* scores;  // for each group and tile, or null
   double (*run_block)(const Block&);
 };
 
-void Plan::run_block(const Call& call, Index group, std::size_t s, Index b, char* scratch, char* buffers) const {
-  const Index outer = group / inner_groups_, inner = group % inner_groups_ * group_planes_;
-  const auto planes = [&](int index) -> Planes {
-    if (index < 0) return {};
-    const Slot& slot = layout_.slots[index];
-    char* data = index >= layout_.external
-                     ? scratch + scratch_offsets_[index]
-                     : reinterpret_cast<char*>(call.addresses[index]) +
-                           (outer * slot.outer_stride + inner * slot.inner_stride) * size_of(slot.dtype);
-    return {data, slot.dtype, slot.inner_stride, slot.row_stride};
-  };
-  const Step& step = steps_[s];
-  const Axis& rows = step.rows->axis(layout_.wide);
-  const double gain = s + 1 == steps_.size() ? call.gain : 1;
-  const double score =
-      call.run_block({&rows, &step.columns->axis(layout_.wide), planes(step.source), planes(step.base),
-                      planes(step.mask), planes(step.target), step.a * gain, step.b * gain, step.score, layout_.round,
-                      layout_.wide, std::min(group_planes_, layout_.inner - inner), layout_.channels,
-                      b * block_rows_[s], std::min((b + 1) * block_rows_[s], rows.outputs), buffers, buffer_bytes_});
-  if (step.score) call.scores[group * first_block_.back() + first_block_[s] + b] = step.weight * score;
+// One thread's state during a tile.
+struct Plan::Workspace {
+  std::vector<Box> boxes;  // that each step computes
+  // For each slot: where all of it lies, and where the steps find it, which may be a window.
+  std::vector<Operand> homes, places;
+  Memory windows;
+  Buffers buffers;
+
+  void trim() {
+    for (Memory* memory :
+         {&windows, &buffers.widened, &buffers.gathered, &buffers.between, &buffers.result, &buffers.other})
+      memory->trim(kKeptBytes);
+  }
+};
+
+// From the last step back: each computes what the tile owns of its target, and what the later ones read.
+void Plan::find_boxes(const TiledStage& stage, Index tile, Workspace& workspace) const {
+  workspace.boxes.resize(steps_.size());
+  for (int s = stage.end - 1; s >= stage.begin; --s) {
+    Box& box = workspace.boxes[s];
+    if (stage.tiles == 1) {
+      for (int axis = 0; axis < kAxes; ++axis) box.along[axis] = {0, axes_[s][axis].outputs};
+      continue;
+    }
+    box = uses_[s].in_stage && !uses_[s].after_stage ? Box{} : owned_box(stage, tile, s);
+    for (int later = s + 1; later < stage.end && uses_[s].in_stage; ++later) {
+      const Box& outputs = workspace.boxes[later];
+      if (steps_[later].base == steps_[s].target) extend(box, outputs);
+      if (steps_[later].source != steps_[s].target || !pixels(outputs)) continue;
+      Box inputs;
+      for (int axis = 0; axis < kAxes; ++axis) inputs.along[axis] = axes_[later][axis].inputs_of(outputs.along[axis]);
+      extend(box, inputs);
+    }
+    box.along[kColumns].begin &= ~Index{1};
+  }
 }
 
-double Plan::run(const std::vector<std::uintptr_t>& addresses, double gain, int threads) const {
-  for (int s = layout_.inputs; s < layout_.external; ++s)
-    prefer_huge_pages(reinterpret_cast<void*>(addresses[s]),
-                      layout_.outer * layout_.inner * layout_.slots[s].inner_stride * size_of(layout_.slots[s].dtype));
+void Plan::place_slots(const Call& call, const TiledStage& stage, Index group, char* scratch,
+                       Workspace& workspace) const {
+  const Index outer = group / inner_groups_, inner = group % inner_groups_ * group_images_, channels = layout_.channels;
+  workspace.homes.resize(layout_.slots.size());
+  for (int s = 0; s < static_cast<int>(layout_.slots.size()); ++s) {
+    const Slot& slot = layout_.slots[s];
+    if (s < layout_.external) {
+      const Index start = outer * slot.outer_stride + inner * slot.inner_stride;
+      workspace.homes[s] = {Pointer{call.addresses[s]}, slot.dtype,      start, slot.inner_stride,
+                            slot.layer_stride,          slot.row_stride, false, slot.one_channel};
+    } else {
+      const Box all{{{0, slot.depth}, {0, slot.height}, {0, slot.width}}};
+      workspace.homes[s] = dense(scratch + scratch_offsets_[s], slot.dtype, all, channels);
+    }
+  }
+  workspace.places = workspace.homes;
+  if (stage.tiles == 1) return;
+
+  const auto window_bytes = [&](int s) {
+    if (!uses_[s].in_stage) return Index{0};
+    return with_margins(pixels(workspace.boxes[s]) * channels * size_of(layout_.slots[steps_[s].target].dtype));
+  };
+  Index bytes = 0;
+  for (int s = stage.begin; s < stage.end; ++s) bytes += window_bytes(s);
+  char* window = workspace.windows.reserve(bytes);
+  for (int s = stage.begin; s < stage.end; window += window_bytes(s++))
+    if (const int target = steps_[s].target; uses_[s].in_stage)
+      workspace.places[target] = dense(window, layout_.slots[target].dtype, workspace.boxes[s], channels);
+}
+
+void Plan::run_tile(const Call& call, const TiledStage& stage, Index group, Index tile, char* scratch) const {
+  thread_local Workspace kept;
+  Workspace& workspace = kept;
+  find_boxes(stage, tile, workspace);
+  place_slots(call, stage, group, scratch, workspace);
+  const auto place = [&](int slot) { return slot < 0 ? Operand{} : workspace.places[slot]; };
+  const Index images = std::min(group_images_, layout_.inner - group % inner_groups_ * group_images_);
+  double score = 0;
+  for (int s = stage.begin; s < stage.end; ++s) {
+    const Step& step = steps_[s];
+    if (!pixels(workspace.boxes[s])) continue;
+    double gain = 1;
+    if (call.gains && &step == &steps_.back()) {
+      const Index item = layout_.per_item ? group / inner_groups_ : 0;
+      gain = layout_.wide ? reinterpret_cast<double*>(call.gains)[item] : reinterpret_cast<float*>(call.gains)[item];
+    }
+    const bool bypass = bypass_cache_ && step.target < layout_.external && !uses_[s].in_stage;
+    score += step.weight * call.run_block({&layout_, axes_[s].data(), place(step.source), place(step.base),
+                                           place(step.mask), place(step.target), step.a * gain, step.b * gain,
+                                           step.finish, bypass, images, workspace.boxes[s], &workspace.buffers});
+    if (stage.tiles > 1 && uses_[s].in_stage && uses_[s].after_stage)
+      copy_box(place(step.target), workspace.homes[step.target], owned_box(stage, tile, s), layout_.channels);
+  }
+  if (call.scores) call.scores[group * tiles_ + stage.first_tile + tile] = score;
+  workspace.trim();
+}
+
+// Tiles do not depend on the threads, and their scores are added in order.
+void Plan::add_up(const std::vector<double>& scores, Address losses) const {
+  const Index items = layout_.per_item ? layout_.outer : 1, each = scores.size() / items;
+  for (Index item = 0; item < items; ++item) {
+    const double loss = std::accumulate(scores.begin() + item * each, scores.begin() + (item + 1) * each, 0.0);
+    if (layout_.wide) reinterpret_cast<double*>(losses)[item] = loss;
+    if (!layout_.wide) reinterpret_cast<float*>(losses)[item] = loss;
+  }
+}
+
+void Plan::run(const std::vector<Address>& addresses, Address gains, Address losses, int threads) const {
   if (elements_ < kThreadElements) threads = 1;
   const Index groups = layout_.outer * inner_groups_;
-  // Blocks do not depend on the threads, and their scores are added in order.
-  std::vector<double> scores(scores_ ? groups * first_block_.back() : 0);
-  const Call call{addresses.data(), gain, scores.data(), kBlockRunners[current_level()]};
+  std::vector<double> scores(losses ? groups * tiles_ : 0);
+  const Call call{addresses.data(), gains, losses ? scores.data() : nullptr, kBlockRunners[current_level()]};
 
-  // A thread takes a group through all the steps alone. Large planes are shared where they would leave threads
-  // idle, or where one for each thread would crowd the others out of the cache.
-  const Index size = elements_ / groups;
-  const Index shared = size >= kSharedElements ? groups : size >= kThreadElements ? groups % threads : 0;
-  const Index scratches = groups > shared ? threads : 1, all_buffers = kBuffers * buffer_bytes_;
-  const Index bytes = scratches * scratch_bytes_ + threads * all_buffers;
+  // A thread takes a group through all the stages alone. Images of several tiles are shared where they would leave
+  // threads idle, or where scratch for each thread would take much memory.
+  const bool divisible = tiles_ > static_cast<Index>(stages_.size());
+  const Index shared = !divisible ? 0 : threads * scratch_bytes_ > kKeptBytes ? groups : groups % threads;
   thread_local Memory kept;
-  Memory passing;
-  char* const scratch = (bytes <= kKeptBytes ? kept : passing).reserve(bytes);
-  char* const buffers = scratch + scratches * scratch_bytes_;
-  const auto blocks = [&](std::size_t s) { return first_block_[s + 1] - first_block_[s]; };
+  char* const scratch = kept.reserve((groups > shared ? threads : 1) * scratch_bytes_);
 
   parallel_for(groups - shared, threads, [&](Index group, int worker) {
-    for (std::size_t s = 0; s < steps_.size(); ++s)
-      for (Index b = 0; b < blocks(s); ++b)
-        run_block(call, group, s, b, scratch + worker * scratch_bytes_, buffers + worker * all_buffers);
+    for (const TiledStage& stage : stages_)
+      for (Index tile = 0; tile < stage.tiles; ++tile)
+        run_tile(call, stage, group, tile, scratch + worker * scratch_bytes_);
   });
   for (Index group = groups - shared; group < groups; ++group)
-    for (std::size_t s = 0; s < steps_.size(); ++s)
-      parallel_for(blocks(s), threads,
-                   [&](Index b, int worker) { run_block(call, group, s, b, scratch, buffers + worker * all_buffers); });
-  return std::accumulate(scores.begin(), scores.end(), 0.0);
+    for (const TiledStage& stage : stages_)
+      parallel_for(stage.tiles, threads, [&](Index tile, int) { run_tile(call, stage, group, tile, scratch); });
+  kept.trim(kKeptBytes);
+  if (losses) add_up(scores, losses);
 }
 
 }  // namespace lf

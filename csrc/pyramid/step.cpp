@@ -1,243 +1,289 @@
-// One block of one step: widen the operands, run the two passes, and finish into the target.
+// One block of one step, in chunks that stay in the nearest cache: gather the source, mix its rows and its columns,
+// and finish into the target.
+#include "pyramid/step.h"
+
 #include "convert.h"
-#include "pyramid/stream.h"
+#include "pyramid/columns.h"
+#include "pyramid/epilogue.h"
 
 namespace lf::LF_ISA {
 namespace {
 
+// Of the buffer between the two passes, which should leave half of a 32 KiB cache to the operands.
+constexpr Index kChunkElements = 4096;
+// Where the first pass works on source rows, each chunk repeats a few rows of the one before, so it has at least these.
+constexpr Index kFewestRowsGrown = 16, kFewestRowsGathered = 8;
+constexpr Index kLongestChunkRow = 4096;
+
 template <class T>
-class BlockRunner {
+class Chunk {
  public:
-  explicit BlockRunner(const Block& block)
-      : block_(block),
-        height_(block.bottom - block.top),
-        width_(block.columns->outputs * block.channels),
-        in_width_(block.columns->inputs * block.channels),
-        a_(block.a),
-        b_(block.b) {
-    for (Index r = block.top; r < block.bottom; ++r) {
-      in_top_ = min<Index>(in_top_, block.rows->first[r]);
-      in_bottom_ = max<Index>(in_bottom_, block.rows->first[r] + block.rows->length[r]);
-    }
+  Chunk(const Block& block, Index layer, Span rows, Span columns)
+      : block_(block), layer_(layer), rows_(rows), columns_(columns) {}
+
+  static bool grows(const Block& block) { return block.axes[kColumns].outputs > block.axes[kColumns].inputs; }
+  static bool gathers(const Block& block) {
+    return block.source.dtype != kDType<T> || block.axes[kLayers].stencil != Stencil::identity;
   }
 
-  double run() {
-    const bool direct = block_.target.dtype == kDType<T> && !block_.score && !block_.round;
-    const Rows<T> out = direct ? dense(static_cast<T*>(block_.target.data) + block_.top * width_, height_, width_)
-                               : dense(buffer(kResult), height_, width_);
-    Rows<T> product = out;
-    const bool grows = block_.columns->outputs > block_.columns->inputs;
-    const bool sweepable = suits_sweep<T>(*block_.columns);
-    const bool sweeps = sweepable && (block_.channels == 1 || block_.channels == 3);
-    // The columns cost more than the rows, so they run on whichever side has fewer rows. But a sweep mixes the rows
-    // first, and where one channel would be swept, any number of channels must round as it does.
-    const bool columns_lead = grows && !sweepable;
-    const bool adds = grows && (sweeps || columns_lead) && block_.base.data && !block_.round;
-    if (block_.rows->stencil == Stencil::identity && block_.columns->stencil == Stencil::identity) {
-      product = fetch(block_.source, block_.top, height_, width_, kSource);
-    } else if (sweeps) {
-      const auto stream = adds    ? stream_rows<false, true, T>
-                          : grows ? stream_rows<false, false, T>
-                                  : stream_rows<true, false, T>;
-      stream(block_, source(), in_top_, adds ? base() : Rows<T>{}, out);
-    } else if (columns_lead) {
-      const Rows<T> widened = columns_first();
-      const auto finish = adds ? mix_rows<true, T> : mix_rows<false, T>;
-      finish(*block_.rows, block_.top, block_.bottom, widened, in_top_, adds ? base() : Rows<T>{}, out, block_.planes,
-             width_, a_, b_);
-    } else {
-      product = rows_first(out);
-    }
-    if (block_.round) {
-      store_rounded(product);
-      return 0;
-    }
-    if ((!adds && (block_.base.data || b_ != 1)) || product.data != out.data) combine(product, out);
-    if (block_.score) return score(out.data);
-    if (block_.mask.data) clear_masked(out.data);
-    if (!direct) narrow(out.data, block_.target.data, block_.target.dtype, block_.top * width_, count());
+  double run() const {
+    const bool masks = block_.mask.data, rounds = block_.layout->round;
+    const bool direct = block_.target.dtype == kDType<T> && !masks && !is_norm(block_.finish);
+    const Rows<T> out = direct ? view<T>(block_.target) : buffer(block_.buffers->result, rows_.size(), extent_.width);
+    // An integer step rounds the bare product, and so adds its base later.
+    const Mixture<T> terms{nullptr, 0, 0, T(block_.a), rounds ? 1 : T(block_.b), direct && block_.bypass_cache};
+    multiply(terms, rounds ? Rows<T>{} : fetch(block_.base), out);
+    if (direct) return 0;
+    if (rounds) return store_rounded(out), 0;
+    if (is_norm(block_.finish)) return score(out);
+    store_masked(out);
     return 0;
   }
 
  private:
-  enum Buffer { kSource, kPadded, kColumns, kResult };
-
-  T* buffer(Buffer which) const { return reinterpret_cast<T*>(block_.buffers + which * block_.buffer_bytes); }
-  Index count() const { return block_.planes * height_ * width_; }
-  static Rows<T> dense(T* data, Index height, Index pitch) { return {data, height * pitch, pitch}; }
-
-  // Calls f(plane, row, length) on the longest contiguous runs that two sets of rows have in common.
-  template <class A, class B, class F>
-  LF_INLINE void for_runs(const A& one, const B& other, Index height, Index width, const F& f) const {
-    Index planes = block_.planes;
-    if (one.row == width && other.row == width) {
-      width *= height, height = 1;
-      if (one.plane == width && other.plane == width) width *= planes, planes = 1;
+  // The columns cost more than the rows, so they are mixed on whichever side has fewer rows.
+  void multiply(const Mixture<T>& terms, const Rows<T>& base, const Rows<T>& out) const {
+    const Axis &down = block_.axes[kRows], &across = block_.axes[kColumns];
+    if (across.stencil == Stencil::identity)
+      return mix_along(down, rows_, terms, source(false), in_rows_.begin, base, out, images_, extent_.width);
+    if (grows(block_)) {
+      const Rows<T> between = buffer(block_.buffers->between, in_rows_.size(), whole_pairs(columns_));
+      mix_columns(across, channels_, columns_, source(true), in_columns_.begin, between, images_ * in_rows_.size());
+      return mix_along(down, rows_, terms, between, in_rows_.begin, base, out, images_, extent_.width);
     }
-    for (Index p = 0; p < planes; ++p)
-      for (Index r = 0; r < height; ++r) f(p, r, width);
+    const Rows<T> between = buffer(block_.buffers->between, rows_.size(), whole_pairs(in_columns_));
+    const Mixture<T> scaled{nullptr, 0, 0, 1, terms.b, false};
+    mix_along(down, rows_, scaled, source(false), in_rows_.begin, {}, between, images_, in_width_);
+    const bool finished = is_one_run(out, rows_.size()) && !base.data && !terms.bypass_cache;
+    const Rows<T> product = finished ? out : buffer(block_.buffers->gathered, rows_.size(), extent_.width);
+    mix_columns(across, channels_, columns_, between, in_columns_.begin, product, images_ * rows_.size());
+    if (!finished) mix<T>({&kOne, 1, 0, terms.a, 1, terms.bypass_cache}, product, base, out, extent_);
   }
 
-  void copy(const Planes& from, Index top, Index height, Index width, Rows<T> to) const {
-    if (from.dtype == kDType<T>) {
-      with_lanes<T>(width, [&](auto lanes) LF_LAMBDA {
-        for_runs(from, to, height, width, [&](Index p, Index r, Index n) LF_LAMBDA {
-          const T* row = static_cast<const T*>(from.data) + p * from.plane + (top + r) * from.row;
-          for_vectors<lanes>(n, [&](Index x) LF_LAMBDA { store<lanes>(to.at(p, r) + x, load<lanes>(row + x)); });
-        });
-      });
-    } else {
-      for_runs(from, to, height, width, [&](Index p, Index r, Index n) LF_LAMBDA {
-        widen(from.data, from.dtype, p * from.plane + (top + r) * from.row, to.at(p, r), n);
-      });
+  // The source's rows for this chunk's layer, in the type of the arithmetic: in place, unless they need a `margin`.
+  Rows<T> source(bool margin) const {
+    const Operand& source = block_.source;
+    const TableRow layers = block_.axes[kLayers].row(layer_);
+    const Extent extent{images_, in_rows_.size(), in_width_};
+    const Index start = offset(source, layers.first, in_rows_.begin, in_columns_.begin);
+    Rows<T> in{static_cast<T*>(source.data) + (source.dtype == kDType<T> ? start : 0), source.image_stride,
+               source.row_stride};
+    if (!gathers(block_) && (!margin || (source.has_margins && is_one_run(in, extent.height)))) return in;
+    Index layer_stride = source.layer_stride;
+    if (source.dtype != kDType<T>) {
+      in = buffer(block_.buffers->widened, extent.height, extent.width, layers.length);
+      layer_stride = images_ * in.image;
+      for (Index k = 0; k < layers.length; ++k)
+        widen_rows(source, start + k * source.layer_stride, {in.data + k * layer_stride, in.image, in.row}, extent);
+      if (block_.axes[kLayers].stencil == Stencil::identity) return in;
     }
+    const Rows<T> gathered = buffer(block_.buffers->gathered, extent.height, extent.width);
+    const T* weights = static_cast<const T*>(block_.axes[kLayers].weights) + layers.weights;
+    mix<T>({weights, layers.length, layer_stride, 1, 1, false}, in, {}, gathered, extent);
+    return gathered;
   }
 
-  // The rows themselves where they already have our type, and else a widened copy.
-  Rows<T> fetch(const Planes& from, Index top, Index height, Index width, Buffer spare) const {
-    if (from.dtype == kDType<T>) return {static_cast<T*>(from.data) + top * from.row, from.plane, from.row};
-    const Rows<T> rows = dense(buffer(spare), height, width);
-    copy(from, top, height, width, rows);
+  // This chunk of the base or the mask: in place where it has our type, and else widened. One at a time.
+  Rows<T> fetch(const Operand& operand) const {
+    if (!operand.data) return {};
+    if (operand.one_channel) return spread(operand);
+    if (operand.dtype == kDType<T>) return view<T>(operand);
+    const Rows<T> rows = buffer(block_.buffers->other, rows_.size(), extent_.width);
+    widen_rows(operand, offset(operand, layer_, rows_.begin, columns_.begin), rows, extent_);
     return rows;
   }
 
-  Rows<T> source() const { return fetch(block_.source, in_top_, in_bottom_ - in_top_, in_width_, kSource); }
-  // By the time that the base or the mask is needed, the padded rows are not.
-  Rows<T> base() const { return fetch(block_.base, block_.top, height_, width_, kPadded); }
+  // A mask of one channel, which has our type, repeated for each of ours.
+  Rows<T> spread(const Operand& mask) const {
+    const Index start = offset(mask, layer_, rows_.begin, 0) + columns_.begin;
+    const Rows<T> from{static_cast<T*>(mask.data) + start, mask.image_stride, mask.row_stride};
+    const Rows<T> to = buffer(block_.buffers->other, rows_.size(), extent_.width);
+    for (Index i = 0; i < images_; ++i)
+      for (Index r = 0; r < rows_.size(); ++r) repeat_each(from.at(i, r), columns_.size(), channels_, to.at(i, r));
+    return to;
+  }
 
-  Rows<T> padded(Index height) const {
-    const Rows<T> rows = dense(buffer(kPadded) + kPad, height, round_up(in_width_, kPad) + kPad);
-    for (Index r = 0; r < block_.planes * height; ++r) {
-      store<kPad>(rows.at(0, r) - kPad, Vec<T, kPad>{});
-      store<kPad>(rows.at(0, r) + in_width_, Vec<T, kPad>{});
+  static void widen_rows(const Operand& from, Index start, const Rows<T>& to, Extent extent) {
+    with_type(from.dtype, [&](auto* tag) LF_LAMBDA {
+      using Stored = std::remove_pointer_t<decltype(tag)>;
+      const Rows<Stored> rows{static_cast<Stored*>(from.data) + start, from.image_stride, from.row_stride};
+      for_runs(
+          extent, [](const Stored* in, T* out, Index n) LF_LAMBDA { convert(in, out, n); }, rows, to);
+    });
+  }
+
+  // Calls f(pointers..., length) on the longest contiguous runs that these rows have in common.
+  template <class F, class... Each>
+  static LF_INLINE void for_runs(Extent extent, const F& f, const Each&... rows) {
+    if (extent.height == 1 || ((rows.row == extent.width) && ...)) {
+      extent = {extent.images, 1, extent.height * extent.width};
+      if (((rows.image == extent.width) && ...)) extent = {1, 1, extent.images * extent.width};
     }
-    return rows;
+    for (Index i = 0; i < extent.images; ++i)
+      for (Index r = 0; r < extent.height; ++r) f(rows.at(i, r)..., extent.width);
   }
 
-  Rows<T> with_overrun(Index height) const {
-    return dense(buffer(kColumns), height, round_up(width_, kPad) + min<Index>(kOverrun, 2 * kLanes<T>));
-  }
-
-  Rows<T> columns_first() const {
-    const Index height = in_bottom_ - in_top_;
-    const Rows<T> in = padded(height), out = with_overrun(height);
-    copy(block_.source, in_top_, height, in_width_, in);
-    mix_columns(*block_.columns, block_.channels, in.data, in.row, out.data, out.row, block_.planes * height);
-    return out;
-  }
-
-  Rows<T> rows_first(Rows<T> out) const {
-    const Rows<T> in = source(), between = padded(height_);
-    mix_rows<false>(*block_.rows, block_.top, block_.bottom, in, in_top_, {}, between, block_.planes, in_width_, a_,
-                    b_);
-    if (block_.channels > 1) out = with_overrun(height_);
-    mix_columns(*block_.columns, block_.channels, between.data, between.row, out.data, out.row,
-                block_.planes * height_);
-    return out;
-  }
-
-  void combine(Rows<T> product, Rows<T> out) const {
-    const bool add = block_.base.data;
-    const Rows<T> added = add ? base() : product;
-    const T a = a_, b = b_;
-    for_runs(product, added, height_, width_, [&](Index p, Index r, Index n) LF_LAMBDA {
-      const T *from = product.at(p, r), *other = added.at(p, r);
-      T* to = out.at(p, r);
-      if (add) {
-        for (Index x = 0; x < n; ++x) to[x] = a * other[x] + b * from[x];
-      } else {
-        for (Index x = 0; x < n; ++x) to[x] = b * from[x];
-      }
-    });
-  }
-
-  // Integer steps have a = 1 and b = 1 or -1.
-  template <class Base, class Target>
-  void store_rounded(Rows<T> product) const {
-    constexpr bool add = !std::is_void_v<Base>;
-    const Planes &base = add ? block_.base : block_.target, &target = block_.target;
-    const bool subtract = b_ < 0;
-    for_runs(product, base, height_, width_, [&](Index p, Index r, Index n) LF_LAMBDA {
-      const T* __restrict from = product.at(p, r);
-      Target* __restrict to = static_cast<Target*>(target.data) + p * target.plane + (block_.top + r) * target.row;
-      const Index offset = p * base.plane + (block_.top + r) * base.row;
-      const Base* __restrict other = static_cast<const Base*>(base.data);
-      for (Index x = 0; x < n; ++x) {
-        int value = round_half_up(from[x]);
-        if constexpr (add) value = subtract ? other[offset + x] - value : other[offset + x] + value;
-        to[x] = saturated<Target>(value);
-      }
-    });
-  }
-
-  void store_rounded(Rows<T> product) const {
-    const auto into = [&](auto target) {
-      using Target = decltype(target);
-      if (!block_.base.data) return store_rounded<void, Target>(product);
-      if (block_.base.dtype == DType::u8) return store_rounded<std::uint8_t, Target>(product);
-      store_rounded<std::int16_t, Target>(product);
+  void store_masked(const Rows<T>& values) const {
+    const bool direct = block_.target.dtype == kDType<T>;
+    const auto apply = [&](auto finish) LF_LAMBDA {
+      const auto run = [&](const T* value, const T* mask, T* to, Index n) LF_LAMBDA {
+        for (Index x = 0; x < n; ++x) to[x] = masked<T>(finish, value[x], mask[x]);
+      };
+      for_runs(extent_, run, values, fetch(block_.mask), direct ? view<T>(block_.target) : values);
     };
-    block_.target.dtype == DType::u8 ? into(std::uint8_t{}) : into(std::int16_t{});
-  }
-
-  void clear_masked(T* values) const {
-    const Rows<T> mask = fetch(block_.mask, block_.top, height_, width_, kPadded), all = dense(values, height_, width_);
-    for_runs(mask, all, height_, width_, [&](Index p, Index r, Index length) LF_LAMBDA {
-      const T* __restrict weight = mask.at(p, r);
-      T* __restrict value = all.at(p, r);
-      for (Index x = 0; x < length; ++x) value[x] = weight[x] != 0 ? value[x] : 0;
+    if (block_.mask.data)
+      block_.finish == Finish::holes ? apply(Known<Finish::holes>{}) : apply(Known<Finish::weighted>{});
+    if (direct) return;
+    with_type(block_.target.dtype, [&](auto* tag) LF_LAMBDA {
+      using Stored = std::remove_pointer_t<decltype(tag)>;
+      const auto run = [](const T* from, Stored* to, Index n) LF_LAMBDA { convert(from, to, n); };
+      if constexpr (!std::is_integral_v<Stored>) for_runs(extent_, run, values, view<Stored>(block_.target));
     });
   }
 
-  double score(T* values) const {
-    const Index n = count(), offset = block_.top * width_;
-    if (block_.mask.data) {
-      const Rows<T> mask = fetch(block_.mask, block_.top, height_, width_, kPadded),
-                    all = dense(values, height_, width_);
-      for_runs(mask, all, height_, width_, [&](Index p, Index r, Index length) LF_LAMBDA {
-        const T* __restrict weight = mask.at(p, r);
-        T* __restrict value = all.at(p, r);
-        if (block_.target.data) {
-          T* __restrict sign = static_cast<T*>(block_.target.data) + offset + (value - values);
-          for (Index x = 0; x < length; ++x) sign[x] = value[x] > 0 ? weight[x] : value[x] < 0 ? -weight[x] : 0;
-        }
-        for (Index x = 0; x < length; ++x) value[x] = weight[x] != 0 ? weight[x] * value[x] : 0;
-      });
-    } else if (block_.target.data) {
-      std::int8_t* __restrict sign = static_cast<std::int8_t*>(block_.target.data) + offset;
-      for (Index x = 0; x < n; ++x) sign[x] = (values[x] > 0) - (values[x] < 0);
-    }
-    return sum_magnitudes(values, n);
+  template <class Stored>
+  static LF_INLINE void round_run(const T* product, const T* base, Stored* __restrict to, Index n, T a, T b) {
+    Index x = 0;
+#ifdef __AVX2__
+    if constexpr (std::is_same_v<T, float>)
+      for (; x + 8 <= n; x += 8) {
+        const __m256 rounded = _mm256_floor_ps(_mm256_loadu_ps(product + x) + 0.5f);
+        store_saturated(to + x, _mm256_cvtps_epi32(a * _mm256_loadu_ps(base + x) + b * rounded));
+      }
+#endif
+    for (; x < n; ++x) to[x] = static_cast<int>(saturated<Stored>(a * base[x] + b * round_half_up(product[x])));
   }
 
-  static double sum_magnitudes(const T* values, Index n) {
-    constexpr int L = kLanes<T>;
+  void store_rounded(const Rows<T>& products) const {
+    const bool add = block_.base.data;
+    const T a = add ? block_.a : 0, b = block_.b;
+    const Rows<T> base = add ? fetch(block_.base) : products;
+    with_type(block_.target.dtype, [&](auto* tag) LF_LAMBDA {
+      using Stored = std::remove_pointer_t<decltype(tag)>;
+      if constexpr (std::is_integral_v<Stored>) {
+        const auto run = [&](const T* from, const T* added, Stored* to, Index n)
+                             LF_LAMBDA { round_run(from, added, to, n, a, b); };
+        for_runs(extent_, run, products, base, view<Stored>(block_.target));
+      }
+    });
+  }
+
+  double score(const Rows<T>& values) const {
+    const auto with_norm = [&](auto norm) LF_LAMBDA {
+      block_.mask.data ? penalise<norm, true>(values) : penalise<norm, false>(values);
+    };
+    if (block_.finish == Finish::l1) with_norm(Known<Finish::l1>{});
+    if (block_.finish == Finish::l2) with_norm(Known<Finish::l2>{});
+    if (block_.finish == Finish::charbonnier) with_norm(Known<Finish::charbonnier>{});
+    return sum(values.data, images_ * values.image);
+  }
+
+  // Replaces each value with its penalty, and gives its slope to the target if there is one.
+  template <Finish Norm, bool Masked>
+  void penalise(const Rows<T>& values) const {
+    using Slope = std::conditional_t<Norm == Finish::l1 && !Masked, std::int8_t, T>;
+    const T epsilon = block_.layout->epsilon;
+    const auto weigh = [](T value, const T* mask) LF_LAMBDA { return Masked ? masked(Norm, value, *mask) : value; };
+    const auto penalties = [&](T* __restrict value, const T* mask, Index n) LF_LAMBDA {
+      for (Index x = 0; x < n; ++x) value[x] = weigh(penalty(Norm, value[x], epsilon), mask + x);
+    };
+    const auto both = [&](T* __restrict value, const T* mask, Slope* __restrict slopes, Index n) LF_LAMBDA {
+      for (Index x = 0; x < n; ++x) {
+        slopes[x] = weigh(slope(Norm, value[x], epsilon), mask + x);
+        value[x] = weigh(penalty(Norm, value[x], epsilon), mask + x);
+      }
+    };
+    const Rows<T> mask = Masked ? fetch(block_.mask) : values;
+    if (!block_.target.data) return for_runs(extent_, penalties, values, mask);
+    for_runs(extent_, both, values, mask, view<Slope>(block_.target));
+  }
+
+  // Short sums in T, added up in double.
+  static double sum(const T* values, Index n) {
+    constexpr int L = kLanes<T>, kChains = 4, kTermsInChain = 16;
     double total = 0;
     Index x = 0;
-    while (x + 4 * L <= n) {
-      Vec<T> sum[4] = {};
-      for (const Index end = min<Index>(n, x + 64 * L); x + 4 * L <= end; x += 4 * L) {
-        LF_UNROLL for (int s = 0; s < 4; ++s) {
-          const auto v = load<L>(values + x + s * L);
-          sum[s] += max(v, -v);
-        }
+    while (x + kChains * L <= n) {
+      Vec<T> sums[kChains] = {};
+      for (const Index end = min<Index>(n, x + kTermsInChain * kChains * L); x + kChains * L <= end; x += kChains * L) {
+        LF_UNROLL for (int s = 0; s < kChains; ++s) sums[s] += load<L>(values + x + s * L);
       }
-      total += sum_lanes<L, T>(sum[0] + sum[1] + (sum[2] + sum[3]));
+      total += sum_lanes<L, T>(sums[0] + sums[1] + (sums[2] + sums[3]));
     }
-    for (; x < n; ++x) total += __builtin_fabs(values[x]);
+    for (; x < n; ++x) total += values[x];
     return total;
   }
 
+  template <Finish Value>
+  using Known = std::integral_constant<Finish, Value>;
+
+  Index offset(const Operand& operand, Index layer, Index row, Index column) const {
+    return operand.start + layer * operand.layer_stride + row * operand.row_stride + column * channels_;
+  }
+
+  // This chunk of an operand of the target's size.
+  template <class Stored>
+  Rows<Stored> view(const Operand& operand) const {
+    return {static_cast<Stored*>(operand.data) + offset(operand, layer_, rows_.begin, columns_.begin),
+            operand.image_stride, operand.row_stride};
+  }
+
+  Rows<T> buffer(Memory& memory, Index height, Index pitch, Index copies = 1) const {
+    const Index elements = copies * images_ * height * pitch + 2 * kMargin;
+    return {reinterpret_cast<T*>(memory.reserve(elements * sizeof(T))) + kMargin, height * pitch, pitch};
+  }
+
+  // Whether one stride leads through the rows of all the images.
+  bool is_one_run(const Rows<T>& rows, Index height) const { return images_ == 1 || rows.image == height * rows.row; }
+
+  Index whole_pairs(Span columns) const { return (columns.size() + columns.size() % 2) * channels_; }
+
+  static constexpr T kOne = 1;
+
   const Block& block_;
-  const Index height_, width_, in_width_;
-  const T a_, b_;
-  Index in_top_ = INT64_MAX, in_bottom_ = 0;
+  const Index layer_;
+  const Span rows_, columns_;
+  const Span in_rows_ = block_.axes[kRows].inputs_of(rows_), in_columns_ = block_.axes[kColumns].inputs_of(columns_);
+  const Index images_ = block_.images, channels_ = block_.layout->channels, in_width_ = in_columns_.size() * channels_;
+  const Extent extent_{images_, rows_.size(), columns_.size() * channels_};
 };
+
+// The even size of equal parts of `total` that are no larger than `most`, or just above it.
+Index part_size(Index total, Index most) {
+  if (total <= most) return total;
+  const Index parts = (total + most - 1) / most;
+  return round_up((total + parts - 1) / parts, most >= 64 ? 16 : 2);
+}
+
+template <class T>
+double run_chunks(const Block& block) {
+  const Span layers = block.box.along[kLayers], rows = block.box.along[kRows], columns = block.box.along[kColumns];
+  const Axis &down = block.axes[kRows], &across = block.axes[kColumns];
+  const Index channels = block.layout->channels, width = part_size(columns.size(), kLongestChunkRow / channels + 2);
+  Index height = rows.size();
+  if (block.images == 1 && height > 1) {
+    const bool grows = Chunk<T>::grows(block);
+    const Index between = max(width, width * across.inputs / across.outputs) * channels;
+    const Index fewest = down.stencil == Stencil::identity ? 1
+                         : grows                           ? kFewestRowsGrown
+                         : Chunk<T>::gathers(block)        ? kFewestRowsGathered
+                                                           : 2;
+    height = part_size(height, max(fewest, (grows ? 2 : 1) * kChunkElements / between));
+  }
+  double score = 0;
+  for (Index layer = layers.begin; layer < layers.end; ++layer)
+    for (Index top = rows.begin; top < rows.end; top += height)
+      for (Index left = columns.begin; left < columns.end; left += width)
+        score +=
+            Chunk<T>(block, layer, {top, min(top + height, rows.end)}, {left, min(left + width, columns.end)}).run();
+  if (block.bypass_cache) finish_stores_past_cache();
+  return score;
+}
 
 }  // namespace
 
 double run_block(const Block& block) {
-  return block.wide ? BlockRunner<double>(block).run() : BlockRunner<float>(block).run();
+  return block.layout->wide ? run_chunks<double>(block) : run_chunks<float>(block);
 }
 
 }  // namespace lf::LF_ISA

@@ -1,56 +1,50 @@
-// One pyramid step, target = a * base + b * (rows x source x columns^T), as the SIMD code sees it.
+// One pyramid step, target = finish(a * base + b * (source times a table along each axis)), as the SIMD code sees it.
 #pragma once
 
-#include "runtime.h"
+#include "pyramid/layout.h"
+#include "pyramid/table.h"
 
 namespace lf {
 
-// Zeros on both sides of a buffered row, and so the farthest that a stencil may reach past a border.
-constexpr int kPad = 8;
-// Room for a pair of the widest vectors to run past the end of a buffer or of a stencil's weights.
-constexpr int kOverrun = 32;
+// Up to this many interleaved channels, a stencil takes whole vectors of pixels. It then reads past both ends of its
+// rows, by fewer elements than the margin.
+constexpr int kMostChannels = 4;
+constexpr Index kMargin = 4 * kMostTaps * kMostChannels;
 
-enum class Stencil { none, identity, halve, twice };
+enum AxisName { kLayers, kRows, kColumns, kAxes };
 
-// A banded matrix: output i is the sum over k < length[i] of weights[i * width + k] * input[first[i] + k].
-//
-// Where it has a stride of two, it is also given as a stencil with a weight per output. Borders then need no
-// code of their own: their taps fall on the padding, or have other weights.
-//   halve: output i      = sum over k < taps[0] of lanes[k][i]               * input[2 i + offset[0] + k]
-//   twice: output 2j + p = sum over k < taps[p] of lanes[p * taps[0] + k][j] * input[j + offset[p] + k]
-struct Axis {
-  Index inputs, outputs, width;
-  const std::int32_t *first, *length;
-  const void* weights;  // in the type of the arithmetic, as are the lanes
-  Stencil stencil;
-  int offset[2], taps[2];
-  const void* lanes;
-  Index lane_pitch;
+struct Box {
+  Span along[kAxes];
 };
 
-// Planes whose rows are contiguous, with their channels interleaved. Strides count elements.
-struct Planes {
+// Element (image, layer, row, x) is at data[start + image * image_stride + layer * layer_stride + row * row_stride +
+// x].
+struct Operand {
   void* data;  // null for an operand that the step does not have
   DType dtype;
-  Index plane, row;
+  Index start, image_stride, layer_stride, row_stride;
+  bool has_margins, one_channel;
 };
 
-// Rows [top, bottom) of the targets of some planes.
+// One thread's working memory for a block.
+struct Buffers {
+  Memory widened, gathered, between, result, other;
+};
+
+// One box of the targets of some images. Its first column is even.
 struct Block {
-  const Axis *rows, *columns;
-  Planes source, base, mask, target;  // the target is dense
+  const Layout* layout;
+  const Axis* axes;
+  Operand source, base, mask, target;
   double a, b;
-  bool score;  // Return the sum of mask * |result|, and give the target mask * sign(result). In a step that does not
-               // score, a mask only sets the result to zero where it is zero itself.
-  bool round;  // Round the product, half up, and saturate the target.
-  bool wide;   // The arithmetic is float64, not float32.
-  Index planes, channels, top, bottom;
-  char* buffers;
-  Index buffer_bytes;
+  Finish finish;
+  bool bypass_cache;  // The target is too large to stay in the cache until it is read.
+  Index images;
+  Box box;
+  Buffers* buffers;
 };
 
-constexpr int kBuffers = 4;
-
+// With a norm, it returns the sum of the masked penalties, and the target gets their slopes.
 #define LF_DECLARE_STEP(isa)            \
   namespace isa {                       \
   double run_block(const Block& block); \

@@ -17,8 +17,9 @@ from lapgan_fast.parzen.estimator import Parzen, Samples
 from lapgan_fast.parzen.inputs import Array
 from lapgan_fast.parzen.selection import best_sigma
 from lapgan_fast.pixels import on_one_scale, unit_images
-from lapgan_fast.pyramid import filters
-from lapgan_fast.pyramid.ops import Size, gaussian_pyramid
+from lapgan_fast.pyramid import filters, tables
+from lapgan_fast.pyramid.axes import Size
+from lapgan_fast.pyramid.ops import gaussian_pyramid
 
 # From a level's index and images [n, C, h, w] of the next coarser level to one fresh draw [n, C, H, W] for each.
 Refiner = Callable[[int, Tensor], Tensor]
@@ -67,7 +68,7 @@ class _Detail:
         name, taps = filters.describe(filter)
         self.projectors, self.log_jacobian = [], 0.0
         for axis, other in ((-2, -1), (-1, -2)):
-            matrix = filters.table("reduce", False, name, taps, fine.shape[axis], coarse.shape[axis]).dense()
+            matrix = tables.table("reduce", False, name, taps, fine.shape[axis], coarse.shape[axis]).unrolled().dense()
             _, singular, row_space = np.linalg.svd(matrix, full_matrices=False)
             if singular[-1] < 1e-10:
                 raise ValueError("this filter's reduction is singular, so coarse images have no density")

@@ -50,6 +50,7 @@ class _Sum(torch.autograd.Function):
         ctx.mark_non_differentiable(output[0])
 
     @staticmethod
+    @functools.partial(dispatch.profiled, name="parzen_backward")
     def backward(ctx: Any, _: Tensor, of_total: Tensor, of_pull: Tensor | None = None) -> tuple[Tensor | None, ...]:
         return (
             None,

@@ -16,6 +16,7 @@ from lapgan_fast.parzen.terms import Partial
 from lapgan_fast.sums import ordered_sum
 
 
+@dispatch.profiled
 def parzen_conditional(
     x: Array,
     samples: Array,

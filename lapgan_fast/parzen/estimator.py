@@ -37,6 +37,7 @@ class Parzen:
     defaults to 1e-4. For float64 inputs both constants are 1e-12.
     """
 
+    @dispatch.profiled
     def __init__(self, samples: Samples, *, group: Any = None, prepare: bool = True, copy: bool = False) -> None:
         borrowed = inputs.is_one_array(samples)
         self.samples = inputs.copied(samples) if copy and borrowed else inputs.joined(samples)  # type: ignore[arg-type]
@@ -54,17 +55,20 @@ class Parzen:
             if not self._preparation.engine(rows, choice.forced).has_codes:  # Making codes has checked the samples.
                 require_finite(rows)
 
+    @dispatch.profiled
     def log_prob(self, x: Array, sigma: Sigma, *, tol: float | None = None, log_weights: Array | None = None) -> Tensor:
         """[M]"""
         x = self._queries(x)
         return self._log_density(x, self._sigma(sigma, x.shape[0]), tol, log_weights)[0]
 
+    @dispatch.profiled
     def sweep(
         self, x: Array, sigmas: Sequence[float] | Array, *, tol: float | None = None, log_weights: Array | None = None
     ) -> Tensor:
         """[S, M]: the log-density at each of S scalar bandwidths, in one pass."""
         return self._log_density(self._queries(x), self._sigmas(sigmas), tol, log_weights)
 
+    @dispatch.profiled
     def mean(self, x: Array, sigma: Sigma, *, tol: float | None = None, log_weights: Array | None = None) -> Tensor:
         """The mean of the samples under each query's posterior, shaped and typed as x (float32 for uint8)."""
         x = self._queries(x)
@@ -75,6 +79,7 @@ class Parzen:
         mean = mean.movedim(list(range(x.ndim)), self._axes)
         return mean.to(x.dtype if x.is_floating_point() else torch.float32)
 
+    @dispatch.profiled
     def nearest(self, x: Array, k: int = 1) -> tuple[Tensor, Tensor]:
         """Float64 squared distances and indices, both [M, k], nearest first, ties to the lower index. No gradient."""
         if not isinstance(k, int) and hasattr(k, "__index__"):
@@ -83,10 +88,12 @@ class Parzen:
             raise ValueError(f"k must be an integer between 1 and the {self._shards.total} samples, not {k}")
         return self._nearest(self._queries(x), k, None)
 
+    @dispatch.profiled
     def leave_one_out(self, sigma: Sigma, *, tol: float | None = None, log_weights: Array | None = None) -> Tensor:
         """[N]: the log-density of each sample under all the others. Duplicates count as others."""
         return self._left_out(self._sigma(sigma, self._shards.total), tol, log_weights)[0]
 
+    @dispatch.profiled
     def select_sigma(
         self, x: Array | None = None, *, tol: float | None = None, log_weights: Array | None = None
     ) -> float:
@@ -218,6 +225,7 @@ def _log_weight_of_others(log_weights: Tensor) -> Tensor:
     return torch.where(largest, without_largest, (ordered_sum(log_weights.exp(), 0) - rest.exp()).log())
 
 
+@dispatch.profiled
 def parzen_log_prob(
     x: Array, samples: Samples, sigma: Sigma, *, tol: float | None = None, log_weights: Array | None = None
 ) -> Tensor:
@@ -225,6 +233,7 @@ def parzen_log_prob(
     return Parzen(samples, prepare=False).log_prob(x, sigma, tol=tol, log_weights=log_weights)
 
 
+@dispatch.profiled
 def parzen_sweep(
     x: Array,
     samples: Samples,
@@ -237,6 +246,7 @@ def parzen_sweep(
     return Parzen(samples, prepare=False).sweep(x, sigmas, tol=tol, log_weights=log_weights)
 
 
+@dispatch.profiled
 def parzen_mean(
     x: Array, samples: Samples, sigma: Sigma, *, tol: float | None = None, log_weights: Array | None = None
 ) -> Tensor:
@@ -244,6 +254,7 @@ def parzen_mean(
     return Parzen(samples, prepare=False).mean(x, sigma, tol=tol, log_weights=log_weights)
 
 
+@dispatch.profiled
 def nearest(x: Array, samples: Samples, k: int = 1) -> tuple[Tensor, Tensor]:
     """Exact float64 squared distances and indices, both [M, k], nearest first. Ties go to the lower index."""
     return Parzen(samples, prepare=False).nearest(x, k)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapgan_fast.pyramid.filters import Table
+from lapgan_fast.pyramid.tables import Matrix
 
 # Layouts share equal tables. A table is freed when the last layout that uses it leaves the bounded cache of runners.
 _uploaded: "weakref.WeakValueDictionary[tuple[bytes, torch.dtype, torch.device], Tensor]" = (
@@ -35,10 +35,10 @@ class DeviceTables:
         self._tensors: set[Tensor] = set()
         self._streams: set[int] = set()
 
-    def upload(self, table: Table) -> tuple[Tensor, Tensor]:
-        """The spans [outputs, 2] and the weights [outputs, width], flat."""
-        spans = np.stack([table.first, table.length], 1).astype(np.int32)
-        weights = table.weights.astype(np.float64 if self._arithmetic == torch.float64 else np.float32)
+    def upload(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
+        """The spans [outputs, 2] and the weights [outputs, taps], flat."""
+        spans = np.stack([matrix.first, matrix.length], 1).astype(np.int32)
+        weights = matrix.weights.astype(np.float64 if self._arithmetic == torch.float64 else np.float32)
         return self._tensor(spans, torch.int32), self._tensor(weights, self._arithmetic)
 
     def _tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:

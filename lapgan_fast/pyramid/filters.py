@@ -1,6 +1,5 @@
-"""Filters, and the banded matrix that each gives along one axis. Every back end reads these tables."""
+"""Filters, and the entries of the matrix that each gives along one axis."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ import numpy as np
 
 BORDERS = ("mirror", "symmetric", "replicate", "zero")
 ANY_RATIO = ("box", "linear", "lapgan")
-# Binomial, on levels that first lose an odd last row or column. Only the "rvm" loss uses it.
+# Binomial, on levels that first lose an odd last row or column. Only a preset of the loss uses it.
 CROPPING = "binomial, cropped to even"
 _BINOMIAL = (1.0, 4.0, 6.0, 4.0, 1.0)
 
@@ -62,71 +61,30 @@ def check_sizes(name: str, fine: int, coarse: int) -> None:
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
-    """Output i is the sum over k < length[i] of weights[i, k] * input[first[i] + k]."""
-
-    inputs: int
-    first: np.ndarray  # [outputs]
-    length: np.ndarray  # [outputs]
-    weights: np.ndarray  # [outputs, width], float64
-
-    @staticmethod
-    def from_entries(outputs: int, inputs: int, row: np.ndarray, column: np.ndarray, value: np.ndarray) -> "Table":
-        """From the entries of the matrix, in arrays that broadcast. Entries in one place add up."""
-        row, column, value = np.broadcast_arrays(row, column, value)
-        row, column, value = row[value != 0], column[value != 0], value[value != 0]
-        first, last = np.full(outputs, inputs), np.full(outputs, -1)
-        np.minimum.at(first, row, column)
-        np.maximum.at(last, row, column)
-        length = np.maximum(last - first + 1, 0)
-        first = np.minimum(first, inputs - 1)
-        weights = np.zeros((outputs, max(length.max(), 1)))
-        np.add.at(weights, (row, column - first[row]), value)
-        return Table(inputs, first, length, weights)
-
-    def columns(self) -> np.ndarray:
-        """[outputs, width]: the input that each weight meets. Padding repeats the last input."""
-        return np.minimum(self.first[:, None] + np.arange(self.weights.shape[1]), self.inputs - 1)
-
-    def transposed(self) -> "Table":
-        outputs = len(self.first)
-        return Table.from_entries(self.inputs, outputs, self.columns(), np.arange(outputs)[:, None], self.weights)
-
-    def dense(self) -> np.ndarray:
-        """[outputs, inputs]"""
-        matrix = np.zeros((len(self.first), self.inputs))
-        np.add.at(matrix, (np.arange(len(matrix))[:, None], self.columns()), self.weights)
-        return matrix
-
-    @functools.cached_property
-    def exact_in_float32(self) -> bool:
-        """Whether two passes over 16-bit integers stay within float32's 24 bits."""
-        return bool((self.weights * 16 % 1 == 0).all() and np.abs(self.weights).sum(1).max() <= 1)
+def keeps_constants(name: str) -> bool:
+    """Whether a flat image stays flat at every level."""
+    return name != "zero"
 
 
-@functools.lru_cache(maxsize=1024)
-def table(operator: str, transposed: bool, name: str, taps: tuple[float, ...], fine: int, coarse: int) -> Table:
-    """The matrix of "reduce", "expand" or "identity" (on the fine side), for a filter as `describe` gives it."""
-    if operator == "identity":
-        return Table.from_entries(fine, fine, np.arange(fine), np.arange(fine), np.ones(fine))
-    if transposed:
-        return table(operator, False, name, taps, fine, coarse).transposed()
-    check_sizes(name, fine, coarse)
-    covered = fine
+def repeats_every_two(operator: str, name: str, fine: int, coarse: int) -> bool:
+    """Whether, away from the borders, the matrix is the same after every two fine samples and one coarse sample."""
+    if name in ANY_RATIO:
+        return fine == 2 * coarse and (name, operator) != ("lapgan", "expand")
+    return True
+
+
+Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, columns and values, in arrays that broadcast
+
+
+def entries(operator: str, name: str, taps: tuple[float, ...], fine: int, coarse: int) -> Entries:
+    """Of the matrix of "reduce" or "expand", for a filter as `describe` gives it. Entries in one place add up."""
     if name == CROPPING:
-        name, taps, covered = "mirror", _BINOMIAL, 2 * coarse
+        name, taps, fine = "mirror", _BINOMIAL, 2 * coarse
     if operator == "reduce":
-        entries = _strided(taps, name, covered, coarse) if taps else _area(fine, coarse)
-        return Table.from_entries(coarse, fine, *entries)
+        return _strided(taps, name, fine, coarse) if taps else _area(fine, coarse)
     if taps:
-        entries = _spread(taps, name, covered, coarse)
-    else:
-        entries = _area(coarse, fine) if name == "box" else _interpolated(coarse, fine, corners=name == "lapgan")
-    return Table.from_entries(fine, coarse, *entries)
-
-
-Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
+        return _spread(taps, name, fine, coarse)
+    return _area(coarse, fine) if name == "box" else _interpolated(coarse, fine, corners=name == "lapgan")
 
 
 def _folded(index: np.ndarray, size: int, border: str) -> tuple[np.ndarray, np.ndarray]:

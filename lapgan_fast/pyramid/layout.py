@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from lapgan_fast import _core, backends
-from lapgan_fast.pyramid.programs import ABSENT, Program, Recipe
+from lapgan_fast.pyramid import dtypes, tables
+from lapgan_fast.pyramid.memory_order import Order, Roles, possible_roles, result_order
+from lapgan_fast.pyramid.programs import ABSENT, Finish, Program, Recipe, Step
 
-MAX_ROW = 2**30  # Tables hold 32-bit positions.
+MAX_ROW = 2**30  # GPU kernels count along a row in 32 bits.
 
-# A back end's form of a layout. It takes the inputs followed by the empty outputs, and a gain for the last step,
+# A back end's form of a layout. It takes the inputs followed by the empty outputs, and the gains for the last step,
 # and returns the loss if there is one.
 Runner = Callable[[list[torch.Tensor], torch.Tensor | None], torch.Tensor | None]
 
@@ -24,25 +26,24 @@ class Spec(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Planes [outer, inner, height, width * channels] with contiguous rows. Strides count elements."""
+    """Images [outer, inner, depth, height, width * channels] with contiguous rows."""
 
     dtype: torch.dtype
-    height: int
-    width: int
-    outer_stride: int
-    inner_stride: int
-    row_stride: int
+    size: tuple[int, ...]  # depth, height and width
+    strides: tuple[int, ...]  # of the first four indices, in elements
+    one_channel: bool = False  # Only a mask can be so. Each of its values then serves all the channels of a pixel.
 
 
 class Layout(NamedTuple):
     recipe: Recipe
     program: Program
     device: torch.device
+    roles: Roles
     outer: int
     inner: int
-    channels: int  # interleaved in each row; 1 unless the images are channels-last
+    channels: int  # interleaved in each row
     slots: tuple[Slot, ...]
-    wide: bool  # whether the arithmetic is float64
+    arithmetic: torch.dtype
     copies: tuple[tuple[int, tuple[int, ...]], ...]  # inputs that must first be copied, and to which strides
     outputs: tuple[Spec, ...]
 
@@ -51,130 +52,146 @@ class Layout(NamedTuple):
         return not self.recipe.dtype.is_floating_point
 
     @property
-    def arithmetic(self) -> torch.dtype:
-        return torch.float64 if self.wide else torch.float32
+    def wide(self) -> bool:
+        return self.arithmetic == torch.float64
+
+    @property
+    def loss_shape(self) -> tuple[int, ...]:
+        return (self.outer,) if self.recipe.per_item else ()
+
+    def tables(self, step: Step) -> list[tables.Table]:
+        """For the layers, the rows and the columns."""
+        filtered = self.recipe.tables(step)
+        if len(filtered) == 1 and self.roles.rows:
+            filtered.append(tables.identity(self.slots[step.source].size[2]))
+        return [tables.identity(1)] * (3 - len(filtered)) + filtered
 
     def native(self) -> _core.Layout:
         slots = [_core.Slot(backends.DTYPES.index(slot.dtype), *slot[1:]) for slot in self.slots]
-        counts = (
-            self.program.inputs,
-            self.program.inputs + self.program.outputs,
-            self.outer,
-            self.inner,
-            self.channels,
-        )
-        return _core.Layout(slots, *counts, self.wide, self.rounds)
+        inputs, external = self.program.inputs, self.program.inputs + self.program.outputs
+        options = (self.wide, self.rounds, self.recipe.per_item, self.recipe.epsilon)
+        return _core.Layout(slots, inputs, external, self.outer, self.inner, self.channels, *options)
 
 
-def real_type(dtype: torch.dtype) -> torch.dtype:
-    """The type in which floats of `dtype` accumulate."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def is_channels_last(spec: Spec) -> bool:
-    return len(spec.shape) >= 3 and spec.shape[-3] > 1 and spec.strides[-3] == 1 and spec.strides[-1] >= spec.shape[-3]
-
-
-def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
-    order = list(reversed(range(len(shape))))
-    if channels_last:
-        order[:3] = order[2], order[0], order[1]
-    strides = [0] * len(shape)
-    stride: Any = 1  # or a symbol
-    for dimension in order:
-        strides[dimension] = stride
-        stride = stride * torch.sym_max(shape[dimension], 1)
-    return tuple(strides)
+def specs_of(tensors: Sequence[torch.Tensor]) -> list[Spec]:
+    return [Spec(tuple(x.shape), x.stride(), x.dtype, x.device) for x in tensors]
 
 
 def _finest(program: Program, specs: Sequence[Spec]) -> Spec:
-    """The input whose leading dimensions and memory format the results take."""
+    """The input whose other dimensions and order in memory the results take."""
     return specs[min(range(program.inputs), key=lambda slot: program.levels[slot])]
+
+
+def slot_types(recipe: Recipe, first_input: torch.dtype) -> list[torch.dtype]:
+    """Of the outputs, and then of the scratch."""
+    program = recipe.program()
+    if recipe.dtype.is_floating_point:
+        scratch = dtypes.real_type(recipe.dtype)
+    else:  # A pyramid's levels saturate as its image would. Rebuilt ones may leave that range until the last.
+        scratch = first_input if recipe.kind == "laplacian" else dtypes.BANDS_OF[recipe.dtype]
+    types = [recipe.dtype] * program.outputs + [scratch] * (len(program.levels) - program.inputs - program.outputs)
+    for step in program.steps:
+        if step.scored and step.target != ABSENT:
+            only_signs = step.finish == Finish.L1 and step.mask == ABSENT
+            types[step.target - program.inputs] = torch.int8 if only_signs else dtypes.real_type(recipe.dtype)
+    return types
 
 
 def output_specs(recipe: Recipe, specs: Sequence[Spec]) -> list[Spec]:
     program = recipe.program()
     model = _finest(program, specs)
-    masks = {step.target: step.mask for step in program.steps if step.weight is not None}
-    outputs = []
-    for slot in range(program.inputs, program.inputs + program.outputs):
-        dtype = recipe.dtype
-        if slot in masks:
-            dtype = torch.int8 if masks[slot] == ABSENT else real_type(dtype)
-        shape = (*model.shape[:-2], *recipe.size(program.levels[slot]))
-        outputs.append(Spec(shape, dense_strides(shape, is_channels_last(model)), dtype, model.device))
+    order, outputs = result_order(recipe, model.shape, model.strides), []
+    for level, dtype in zip(program.levels[program.inputs :], slot_types(recipe, specs[0].dtype)[: program.outputs]):
+        shape = recipe.shape(model.shape, level)
+        outputs.append(Spec(shape, order.dense_strides(shape), dtype, model.device))
     return outputs
 
 
-def _check(recipe: Recipe, program: Program, specs: Sequence[Spec]) -> None:
+def check(recipe: Recipe, specs: Sequence[Spec]) -> None:
+    program = recipe.program()
     if len(specs) != program.inputs:
         raise ValueError(f"expected {program.inputs} tensors, not {len(specs)}")
     model = _finest(program, specs)
+    if not 1 <= len(recipe.dims) <= 3 or list(recipe.dims) != sorted({dim for dim in recipe.dims if dim < 0}):
+        raise ValueError(f"dims must be one to three rising negative positions, not {recipe.dims}")
     for level, spec in zip(program.levels, specs):
-        expected = (*model.shape[:-2], *recipe.size(level))
+        expected = recipe.shape(model.shape, level)
         if tuple(spec.shape) != expected:
             raise ValueError(f"level {level} must have shape {list(expected)}, not {list(spec.shape)}")
         if spec.device != model.device:
             raise ValueError(f"all tensors must be on one device, not {model.device} and {spec.device}")
-        if not recipe.dtype.is_floating_point and spec.dtype not in (torch.uint8, torch.int16):
-            raise TypeError(f"integer results need uint8 or int16 inputs, not {spec.dtype}")
+        if not recipe.dtype.is_floating_point and spec.dtype not in dtypes.BANDS_OF and recipe.kind != "rounded":
+            raise TypeError(f"integer results need integer inputs, not {spec.dtype}")
     if not all(0 < side <= MAX_ROW for side in recipe.sizes):
         raise ValueError(f"every side must be between 1 and {MAX_ROW}, not {recipe.sizes}")
 
 
-def _merged_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
-    """The one stride that walks these dimensions in order, if there is one."""
-    real = [(size, stride) for size, stride in zip(shape, strides) if size != 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in zip(real, real[1:])):  # noqa: RUF007
-        return None
-    return real[-1][1] if real else 0
-
-
-def _as_slot(spec: Spec, split: int, channels: int) -> Slot | None:
-    """The view whose outer index covers the first `split` dimensions, if the strides allow it."""
-    leading = len(spec.shape) - (3 if channels > 1 else 2)
-    if (spec.shape[-1] > 1 and spec.strides[-1] != channels) or (channels > 1 and spec.strides[-3] != 1):
-        return None
-    outer = _merged_stride(spec.shape[:split], spec.strides[:split])
-    inner = _merged_stride(spec.shape[split:leading], spec.strides[split:leading])
-    if outer is None or inner is None:
-        return None
-    return Slot(spec.dtype, spec.shape[-2], spec.shape[-1], outer, inner, spec.strides[-2])
-
-
-def _per_element(recipe: Recipe, planes: int) -> Recipe:
+def with_weights_of_sums(recipe: Recipe, shape: Sequence[int]) -> Recipe:
     """Turn a loss's weights of means into weights of sums. Masks come already divided by their totals."""
-    counts = [1 if masked else planes * math.prod(recipe.size(level)) for level, masked in enumerate(recipe.masked)]
-    return recipe._replace(weights=tuple(weight / max(count, 1) for weight, count in zip(recipe.weights, counts)))
+    weights = []
+    for level, (weight, masked) in enumerate(zip(recipe.weights, recipe.masked)):
+        count = math.prod(recipe.shape(shape, level)[recipe.per_item :])
+        weights.append(weight if masked else weight / max(count, 1))
+    return recipe._replace(weights=tuple(weights)) if weights else recipe
+
+
+def arithmetic_type(recipe: Recipe, inputs: Sequence[torch.dtype]) -> torch.dtype:
+    """Integers are exact in float32 if 24 bits hold their own and four more for each axis."""
+    if recipe.dtype.is_floating_point or recipe.kind == "rounded":
+        return dtypes.real_type(recipe.dtype)
+    # Between the levels of an 8-bit image, a step meets only 9-bit values, though they are stored in 16.
+    bits = 9 if recipe.dtype == torch.uint8 else 8 * max(dtype.itemsize for dtype in inputs)
+    exact = all(table.stored.exact_in_float32 for step in recipe.program().steps for table in recipe.tables(step))
+    return torch.float32 if exact and bits + 4 * len(recipe.dims) <= 24 else torch.float64
+
+
+def _in_place(roles: Roles, spec: Spec, is_mask: bool) -> tuple[tuple[int, ...], bool] | None:
+    """A slot's strides and whether it has one channel, if a step can read the tensor as it is."""
+    if strides := roles.strides(spec.shape, spec.strides):
+        return strides, False
+    if is_mask and all(spec.strides[dimension] == 0 for dimension in roles.channels if spec.shape[dimension] > 1):
+        strides = roles._replace(channels=()).strides(spec.shape, spec.strides)
+    return (strides, True) if strides else None
+
+
+def _fewest_copies(recipe: Recipe, order: Order, specs: Sequence[Spec]) -> tuple[Roles, list[Any]]:
+    """The roles, and under them each input as `_in_place` gives it."""
+    program, choices = recipe.program(), []
+    masks = {step.mask for step in program.steps}
+    for roles in possible_roles(recipe, order, _finest(program, specs).shape):
+        typed_masks = [
+            slot in masks and spec.dtype == dtypes.real_type(recipe.dtype) for slot, spec in enumerate(specs)
+        ]
+        choices.append((roles, [_in_place(roles, spec, is_mask) for spec, is_mask in zip(specs, typed_masks)]))
+        if all(choices[-1][1]):
+            break
+    return min(choices, key=lambda choice: choice[1].count(None))
 
 
 def bind(recipe: Recipe, specs: Sequence[Spec]) -> Layout:
-    _check(recipe, recipe.program(), specs)
+    check(recipe, specs)
     model = _finest(recipe.program(), specs)
-    recipe = _per_element(recipe, math.prod(model.shape[:-2]))
-    program = recipe.program()
-    channels = model.shape[-3] if is_channels_last(model) else 1
-    leading = model.shape[: -3 if channels > 1 else -2]
-    split = min(
-        (0, max(len(leading) - 1, 0)), key=lambda split: sum(_as_slot(spec, split, channels) is None for spec in specs)
+    recipe = with_weights_of_sums(recipe, model.shape)
+    program, order = recipe.program(), result_order(recipe, model.shape, model.strides)
+    roles, views = _fewest_copies(recipe, order, specs)
+    outer, inner, _, _, width, channels = roles.counts(model.shape)
+    if width * channels > MAX_ROW:
+        raise ValueError(f"the last filtered axis and those after it hold {width * channels} values, over {MAX_ROW}")
+
+    shapes = [recipe.shape(model.shape, level) for level in range(recipe.depth + 1)]
+    dense = [order.dense_strides(shape) for shape in shapes]
+    sizes = [tuple(roles.counts(shape)[2:5]) for shape in shapes]
+    dense_views = [roles.strides(shape, strides) or () for shape, strides in zip(shapes, dense)]
+    slots, copies = [], []
+    for index, (level, spec, view) in enumerate(zip(program.levels, specs, views)):
+        slots.append(Slot(spec.dtype, sizes[level], *(view or (dense_views[level], False))))
+        if view is None:
+            copies.append((index, dense[level]))
+    made = list(zip(program.levels[program.inputs :], slot_types(recipe, specs[0].dtype)))
+    slots += [Slot(dtype, sizes[level], dense_views[level]) for level, dtype in made]
+    outputs = [Spec(shapes[level], dense[level], dtype, model.device) for level, dtype in made[: program.outputs]]
+    arithmetic = arithmetic_type(recipe, [spec.dtype for spec in specs])
+    counts = (outer, inner, channels)
+    return Layout(
+        recipe, program, model.device, roles, *counts, tuple(slots), arithmetic, tuple(copies), tuple(outputs)
     )
-    inner = math.prod(leading[split:])
-
-    def dense(slot: int, dtype: torch.dtype) -> Slot:
-        height, width = recipe.size(program.levels[slot])
-        plane = height * width * channels
-        return Slot(dtype, height, width, inner * plane, plane, width * channels)
-
-    views = [_as_slot(spec, split, channels) for spec in specs]
-    copies = tuple((i, dense_strides(specs[i].shape, channels > 1)) for i, view in enumerate(views) if view is None)
-    outputs = output_specs(recipe, specs)
-    slots = [view or dense(index, specs[index].dtype) for index, view in enumerate(views)]
-    slots += [dense(program.inputs + index, spec.dtype) for index, spec in enumerate(outputs)]
-    if recipe.dtype.is_floating_point:
-        scratch, wide = real_type(recipe.dtype), recipe.dtype == torch.float64
-    else:
-        scratch = torch.uint8 if recipe.kind == "laplacian" else torch.int16
-        wide = not all(table.exact_in_float32 for step in program.steps for table in recipe.tables(step))
-    slots += [dense(index, scratch) for index in range(len(slots), len(program.levels))]
-    outer = math.prod(leading[:split])
-    return Layout(recipe, program, model.device, outer, inner, channels, tuple(slots), wide, copies, tuple(outputs))

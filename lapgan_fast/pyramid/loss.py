@@ -1,70 +1,143 @@
-"""The Laplacian L1 loss and the variants that other projects paste."""
+"""The Laplacian loss and the variants that other projects paste."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn.functional import pad
 
 from lapgan_fast import checks, dispatch
 from lapgan_fast.backends import choice
-from lapgan_fast.pyramid.autograd import run
+from lapgan_fast.pyramid import arrays, dtypes
+from lapgan_fast.pyramid.arrays import Array
+from lapgan_fast.pyramid.autograd import can_fuse, composed_loss, run
+from lapgan_fast.pyramid.axes import Dims
 from lapgan_fast.pyramid.filters import CROPPING, Filter
-from lapgan_fast.pyramid.layout import real_type
-from lapgan_fast.pyramid.ops import FLOATS, analysis, shape_of
-from lapgan_fast.pyramid.programs import Recipe
+from lapgan_fast.pyramid.ops import analysis
+from lapgan_fast.pyramid.programs import NORMS, Recipe
 from lapgan_fast.sums import ordered_total
-
-PRESETS = ("rife", "rvm", "fba")
 
 Weights = Sequence[Tensor | float] | Tensor
 
+REDUCTIONS = ("mean", "none")
+# Below this, the square of Charbonnier's epsilon is not a normal float32, and the slope at zero could be 0 / 0.
+_SMALLEST_EPSILON = 1e-18
 
+
+class Preset(NamedTuple):
+    """How a project's pasted loss differs from ours. All use the binomial filter and leave out the low-pass."""
+
+    doubles: bool = False  # the weight from each band to the next coarser one
+    averaged: bool = False  # over the bands, instead of summed
+    crops: bool = False  # An odd level loses its last row or column.
+    # The mask applies only to the finished bands, keeps every second pixel per level, and is counted once, however
+    # many channels it serves.
+    masks_bands: bool = False
+
+
+PRESETS = {
+    "rife": Preset(),
+    "rvm": Preset(doubles=True, averaged=True, crops=True),
+    "fba": Preset(doubles=True, masks_bands=True),
+}
+
+
+@dispatch.profiled
 def laplacian_loss(
-    pred: Tensor,
-    target: Tensor,
+    pred: Array,
+    target: Array,
     levels: int = 5,
     *,
     weights: Weights | None = None,
     lowpass: bool = True,
-    mask: Tensor | None = None,
+    mask: Array | None = None,
+    norm: str = "l1",
+    epsilon: float = 1e-3,
+    reduction: str = "mean",
+    dims: Dims = None,
     filter: str | Filter = "binomial",
     preset: str | None = None,
-) -> Tensor:
+) -> Array:
     """`sum(w * band.abs().mean() for w, band in zip(weights, laplacian_pyramid(pred - target, levels)))`, fused.
 
     pred and target are [..., H, W]. `weights` has one value for each band, and one for the low-pass unless
     `lowpass` is false; tensors among them get gradients. A non-negative `mask` broadcasts to pred. The difference
-    counts as zero where the mask is zero, and each mean is weighted by the mask's Gaussian level. A preset fixes
-    the weights and filter and leaves out the low-pass. The result is a float32 scalar, or float64 for float64 inputs.
+    counts as zero where the mask is zero, and each mean is weighted by the mask's Gaussian level. In place of the
+    absolute value, the norm "l2" takes the square, and "charbonnier" takes `sqrt(band**2 + epsilon**2)`. A preset fixes
+    the weights and filter and leaves out the low-pass.
+
+    The result is float32, or float64 for float64 inputs. It is a scalar, or with `reduction="none"` the loss of each
+    item along the first dimension.
     """
-    if shape_of(pred, "pred") != shape_of(target, "target"):
+    given, pred, target = pred, arrays.image(pred, dims, "pred"), arrays.tensor(target, "target")
+    if pred.shape != target.shape:
         raise ValueError(f"pred and target must have one shape, not {list(pred.shape)} and {list(target.shape)}")
-    if pred.dtype not in FLOATS or target.dtype not in FLOATS:
-        raise TypeError(f"pred and target must be floating point, not {pred.dtype} and {target.dtype}")
-    dtype = torch.promote_types(pred.dtype, target.dtype)
     constants, variables = _split_weights(weights)
-    recipe = _recipe(pred.shape, dtype, levels, constants, lowpass, filter, preset)
-    masks = _level_masks(recipe, pred, mask, preset)
-    holes = mask is not None and preset != "fba"  # FBA Matting masks only the finished bands.
-    if variables or not _can_fuse([mask]):
-        return _composed(recipe, pred, target, variables or recipe.weights, masks, holes)
-    return _fused(recipe, pred, target, masks, holes)
+    options = (levels, constants, lowpass, norm, epsilon, reduction, dims, filter, preset)
+    recipe = _recipe(pred.shape, pred.dtype, target.dtype, *options)
+    masks: list[Tensor] = []
+    if mask is not None or recipe.filter == CROPPING:
+        recipe, masks = _with_masks(recipe, pred, mask, Preset() if preset is None else PRESETS[preset])
+    if variables or not can_fuse(masks):
+        loss = composed_loss(recipe, choice.forced, [pred, target, *masks], variables or recipe.weights)
+    else:
+        # An exported program may be differentiated, whatever its example inputs were.
+        if not (dispatch.wants_gradient([pred, target]) or torch.compiler.is_exporting()):
+            recipe = recipe.changed(kind="loss")
+        loss = run(recipe, choice.forced, [pred, target, *masks])[0]
+    return loss if pred is given else loss.numpy()[()]
 
 
-def _can_fuse(masks: Sequence[Tensor | None]) -> bool:
-    return not (dispatch.transforming() or dispatch.wants_gradient(masks))
+class LaplacianLoss(torch.nn.Module):
+    """`laplacian_loss` with its options kept. Weights in a Parameter are learned, and a plain tensor is a buffer."""
+
+    def __init__(
+        self,
+        levels: int = 5,
+        *,
+        weights: Weights | None = None,
+        lowpass: bool = True,
+        mask: Tensor | None = None,
+        norm: str = "l1",
+        epsilon: float = 1e-3,
+        reduction: str = "mean",
+        dims: Dims = None,
+        filter: str | Filter = "binomial",
+        preset: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.levels, self.lowpass, self.norm, self.epsilon = levels, lowpass, norm, epsilon
+        self.reduction, self.dims, self.filter, self.preset = reduction, dims, filter, preset
+        if isinstance(weights, (list, tuple)) and any(isinstance(weight, Tensor) for weight in weights):
+            raise TypeError("a module's weights are numbers, one tensor or one Parameter; stack them into one")
+        self.weights, self.mask = _as_state(weights), _as_state(mask)
+
+    def forward(self, pred: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+        """A `mask` given here replaces the module's own."""
+        return laplacian_loss(
+            pred,
+            target,
+            self.levels,
+            weights=self.weights,
+            lowpass=self.lowpass,
+            mask=self.mask if mask is None else mask,
+            norm=self.norm,
+            epsilon=self.epsilon,
+            reduction=self.reduction,
+            dims=self.dims,
+            filter=self.filter,
+            preset=self.preset,
+        )
+
+    def extra_repr(self) -> str:
+        return f"levels={self.levels}, norm={self.norm!r}, reduction={self.reduction!r}, preset={self.preset!r}"
 
 
-def _fused(recipe: Recipe, pred: Tensor, target: Tensor, masks: Sequence[Tensor | None], holes: bool) -> Tensor:
-    # An exported program may be differentiated, whatever its example inputs were.
-    keep_signs = dispatch.wants_gradient([pred, target]) or torch.compiler.is_exporting()
-    masked = tuple([mask is not None for mask in masks])
-    recipe = Recipe("loss_and_signs" if keep_signs else "loss", *recipe[1:6], masked, holes=holes)
-    expanded = [mask.expand(*pred.shape[:-2], -1, -1) for mask in masks if mask is not None]
-    return run(recipe, choice.forced, [pred, target, *expanded])[0]
+def _as_state(value: Any) -> Any:
+    """A plain tensor as a buffer, so that it moves with its module."""
+    return torch.nn.Buffer(value) if isinstance(value, Tensor) and not value.requires_grad else value
 
 
 def _split_weights(weights: Weights | None) -> tuple[tuple[float, ...] | None, list[Tensor | float]]:
@@ -93,89 +166,116 @@ def _is_constant(weight: Tensor | float) -> bool:
 @dispatch.cached_when_eager
 def _recipe(
     shape: torch.Size,
-    dtype: torch.dtype,
+    pred_type: torch.dtype,
+    target_type: torch.dtype,
     levels: int,
     weights: tuple[float, ...] | None,
     lowpass: bool,
+    norm: str,
+    epsilon: float,
+    reduction: str,
+    dims: Dims,
     filter: str | Filter,
     preset: str | None,
 ) -> Recipe:
-    recipe = analysis("laplacian", shape, dtype, levels, None, filter)
-    levels = len(recipe.sizes) // 2 - 1
+    """Of the loss with its slopes and no masks."""
+    if pred_type not in dtypes.FLOATS or target_type not in dtypes.FLOATS:
+        raise TypeError(f"pred and target must be floating point, not {pred_type} and {target_type}")
+    _check_choice("norm", norm, list(NORMS))
+    _check_choice("reduction", reduction, REDUCTIONS)
+    if norm == "charbonnier" and not _SMALLEST_EPSILON <= epsilon < math.inf:
+        raise ValueError(f"epsilon must be finite and at least {_SMALLEST_EPSILON}, not {epsilon}")
+    recipe = analysis("laplacian", shape, torch.promote_types(pred_type, target_type), levels, None, dims, filter)
+    if reduction == "none" and -len(shape) in recipe.dims:
+        raise ValueError(
+            f'reduction="none" needs a batch as the first dimension, but that of {list(shape)} is filtered'
+        )
     if preset is not None:
-        if preset not in PRESETS:
-            raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
+        _check_choice("preset", preset, list(PRESETS))
         if weights is not None or filter != "binomial":
             raise ValueError("a preset fixes the weights and the filter")
-        lowpass = False
-        weights = tuple([1 if preset == "rife" else 2**i / (levels if preset == "rvm" else 1) for i in range(levels)])
-    terms = levels + bool(lowpass)
+        recipe, lowpass = _with_preset(recipe, preset), False
+        weights = recipe.weights
+    terms = recipe.depth + bool(lowpass)
     if terms == 0:
         raise ValueError("with levels=0 and no low-pass, the loss has no terms")
     weights = (1.0,) * terms if weights is None else tuple([float(weight) for weight in weights])
     if len(weights) != terms or not all([math.isfinite(weight) for weight in weights]):
         raise ValueError(f"weights must be {terms} finite values, for {levels} bands and lowpass={lowpass}: {weights}")
-    if preset == "rvm":
-        if min(shape[-2], shape[-1]) < 2**levels:
-            raise ValueError(f"the rvm preset needs sides of at least {2**levels}, not {list(shape[-2:])}")
-        sizes = tuple([side // 2**level for level in range(levels + 1) for side in shape[-2:]])
-        recipe = recipe._replace(filter=CROPPING, taps=(), sizes=sizes)
-    return recipe._replace(weights=weights)
+    return recipe.changed(
+        kind="loss_and_signs",
+        weights=weights,
+        masked=(False,) * terms,
+        norm=norm,
+        epsilon=float(epsilon) if norm == "charbonnier" else 0.0,
+        per_item=reduction == "none",
+    )
 
 
-def _level_masks(recipe: Recipe, pred: Tensor, mask: Tensor | None, preset: str | None) -> list[Tensor | None]:
-    """For each term, None for a plain mean, or the weight [..., h, w] of each element in its sum."""
-    terms, real = len(recipe.weights), real_type(recipe.dtype)
-    levels: list[Tensor | None] = [None] * terms
-    if mask is None and preset != "rvm":
-        return levels
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _with_preset(recipe: Recipe, name: str) -> Recipe:
+    preset, bands, size = PRESETS[name], recipe.depth, recipe.size(0)
+    weights = tuple([(2**band if preset.doubles else 1) / (bands if preset.averaged else 1) for band in range(bands)])
+    if not preset.crops:
+        return recipe.changed(weights=weights)
+    if any([side < 2**bands for side in size]):
+        raise ValueError(f"the {name} preset needs sides of at least {2**bands}, not {list(size)}")
+    sizes = tuple([side // 2**level for level in range(bands + 1) for side in size])
+    return recipe.changed(weights=weights, filter=CROPPING, taps=(), sizes=sizes)
+
+
+def _with_masks(recipe: Recipe, pred: Tensor, mask: Array | None, preset: Preset) -> tuple[Recipe, list[Tensor]]:
+    """For each term that is not a plain mean, the weight of each element in its sum, expanded to its band's shape."""
+    levels: Sequence[Tensor | None] = [None] * len(recipe.weights)
     if mask is not None:
-        if mask.ndim > pred.ndim or any(
-            [m != 1 and m != p for m, p in zip(reversed(mask.shape), reversed(pred.shape))]
-        ):
-            raise ValueError(f"mask of shape {list(mask.shape)} does not broadcast to {list(pred.shape)}")
-        checks.require_non_negative(mask, "mask")
-        mask = mask.to(real).expand(*mask.shape[:-2], *pred.shape[-2:])
-        if preset == "fba":
-            levels = [mask[..., :: 2**level, :: 2**level] for level in range(terms)]
-        else:
-            reduction = Recipe("gaussian", recipe.filter, recipe.taps, recipe.sizes[: 2 * terms], real)
-            coarser = run(reduction, choice.forced, [mask]) if terms > 1 else []
-            levels = [mask, *[level.clamp(min=0) for level in coarser]]  # Negative taps can undershoot.
-    result: list[Tensor | None] = []
+        levels = _mask_levels(recipe, _checked_mask(recipe, arrays.tensor(mask, "mask"), pred), preset)
+    masked, masks = [], []
     for level, weight in enumerate(levels):
-        height, width = recipe.size(level)
-        if preset == "rvm" and (height % 2 or width % 2):
-            kept = pred.new_ones((height - height % 2, width - width % 2), dtype=real)
-            weight = pad(kept, (0, width % 2, 0, height % 2)) * (1 if weight is None else weight)
+        if preset.crops:
+            weight = _without_odd_ends(recipe, level, weight, pred)
+        masked.append(weight is not None)
         if weight is not None:
-            repeats = 1 if preset == "fba" else math.prod(pred.shape[:-2]) // max(math.prod(weight.shape[:-2]), 1)
-            total = ordered_total(weight) * repeats
-            weight = weight / torch.where(total == 0, 1, total)
-        result.append(weight)
-    return result
+            shape, counted = recipe.shape(pred.shape, level), ordered_total(weight, recipe.per_item)
+            if not preset.masks_bands:  # Each weight counts once for each element that it serves.
+                first = int(recipe.per_item)
+                counted = counted * (math.prod(shape[first:]) // max(math.prod(weight.shape[first:]), 1))
+            counted = torch.where(counted == 0, 1, counted).view(-1, *[1] * (pred.ndim - 1))
+            masks.append((weight / counted).expand(shape))
+    return recipe.changed(masked=tuple(masked), holes=mask is not None and not preset.masks_bands), masks
 
 
-def _composed(
-    recipe: Recipe, pred: Tensor, target: Tensor, weights: Weights, masks: list[Tensor | None], holes: bool
-) -> Tensor:
-    """The same loss from the linear ops: for torch.func, and for weights and masks that the kernel cannot take."""
-    real = real_type(recipe.dtype)
-    difference = pred.to(real) - target.to(real)
-    if holes and masks[0] is not None:
-        difference = torch.where(masks[0] != 0, difference, 0)
-    bands: Sequence[Tensor] = [difference]
-    if len(recipe.sizes) > 2:
-        bands = run(Recipe("laplacian", recipe.filter, recipe.taps, recipe.sizes, real), choice.forced, bands)
-    terms = [(weight * _mean_magnitude(band, mask)).to(real) for weight, band, mask in zip(weights, bands, masks)]
-    return sum(terms[1:], terms[0])
+def _checked_mask(recipe: Recipe, mask: Tensor, pred: Tensor) -> Tensor:
+    """With as many dimensions as pred, and its size along the filtered ones."""
+    if mask.ndim > pred.ndim or any([m != 1 and m != p for m, p in zip(reversed(mask.shape), reversed(pred.shape))]):
+        raise ValueError(f"mask of shape {list(mask.shape)} does not broadcast to {list(pred.shape)}")
+    checks.require_non_negative(mask, "mask")
+    shape = [1] * (pred.ndim - mask.ndim) + list(mask.shape)
+    return mask.to(dtypes.real_type(recipe.dtype)).expand(recipe.shape(shape, 0))
 
 
-def _mean_magnitude(band: Tensor, mask: Tensor | None) -> Tensor:
-    """One term of the loss. A mask comes divided by its total."""
-    if is_compiling() or not _can_fuse([mask]):
-        return ordered_total(band.abs()) / max(band.numel(), 1) if mask is None else ordered_total(mask * band.abs())
-    # This is the loss of no levels against zeros, whose kernel makes none of the temporaries that torch would.
-    zeros = torch.zeros_like(band[:1]).expand_as(band)
-    recipe = _recipe(band.shape, band.dtype, 0, None, True, "binomial", None)
-    return _fused(recipe, band, zeros, [mask], holes=False)
+def _mask_levels(recipe: Recipe, mask: Tensor, preset: Preset) -> list[Tensor]:
+    depth, levels = len(recipe.weights) - 1, [mask]
+    if preset.masks_bands:
+        every_second = tuple([slice(None, None, 2 if dim in recipe.dims else 1) for dim in range(-mask.ndim, 0)])
+        for _ in range(depth):
+            levels.append(levels[-1][every_second])
+    elif depth:
+        coarser = run(recipe.linear("gaussian", mask.dtype, depth), choice.forced, levels)
+        levels += [level.clamp(min=0) for level in coarser]  # Negative taps can undershoot.
+    return levels
+
+
+def _without_odd_ends(recipe: Recipe, level: int, weight: Tensor | None, pred: Tensor) -> Tensor | None:
+    size = recipe.size(level)
+    if not any([side % 2 for side in size]):
+        return weight
+    if weight is None:
+        weight = pred.new_ones(recipe.shape([1] * pred.ndim, level), dtype=dtypes.real_type(recipe.dtype))
+    for dim, side in zip(recipe.dims, size):
+        kept = torch.arange(side, device=pred.device) < side - side % 2
+        weight = weight * kept.view(-1, *[1] * (-1 - dim))
+    return weight

@@ -1,163 +1,135 @@
-"""The public pyramid functions. Images are [..., H, W], and levels run from fine to coarse."""
+"""The public pyramid functions. Levels run from fine to coarse.
 
-import operator
+Each filters the axes `dims`, by default the last two. It takes tensors or NumPy arrays, and returns the same kind.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lapgan_fast import checks
 from lapgan_fast.backends import choice
-from lapgan_fast.dispatch import cached_when_eager
+from lapgan_fast.dispatch import cached_when_eager, profiled
+from lapgan_fast.pyramid import arrays, axes, dtypes
+from lapgan_fast.pyramid.arrays import Array
 from lapgan_fast.pyramid.autograd import run
+from lapgan_fast.pyramid.axes import Dims, Size
 from lapgan_fast.pyramid.filters import Filter, check_sizes, describe
-from lapgan_fast.pyramid.layout import real_type
 from lapgan_fast.pyramid.programs import Recipe
 
-Size = int | tuple[int, int]
-
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_LEVELS = 64
 SHORTEST_DEFAULT_SIDE = 4
 
 
-def pyr_down(x: Tensor, size: Size | None = None, *, filter: str | Filter = "binomial") -> Tensor:
+@profiled
+def pyr_down(x: Array, size: Size | None = None, *, dims: Dims = None, filter: str | Filter = "binomial") -> Array:
     """Reduce [..., H, W] to `size`, by default [..., ceil(H / 2), ceil(W / 2)]."""
+    image = arrays.image(x, dims, "x")
     levels, sizes = (1, None) if size is None else (None, (size,))
-    return run(analysis("gaussian", shape_of(x), x.dtype, levels, sizes, filter), choice.forced, (x,))[0]
+    recipe = analysis("gaussian", image.shape, image.dtype, levels, sizes, dims, filter)
+    result = run(recipe, choice.forced, (image,))[0]
+    return result if image is x else result.numpy()
 
 
+@profiled
 def pyr_up(
-    x: Tensor, size: Size | None = None, *, add: Tensor | None = None, filter: str | Filter = "binomial"
-) -> Tensor:
+    x: Array,
+    size: Size | None = None,
+    *,
+    add: Array | None = None,
+    dims: Dims = None,
+    filter: str | Filter = "binomial",
+) -> Array:
     """Expand [..., h, w] to `size`, by default that of `add` or else [..., 2h, 2w], and add `add` in the same pass."""
+    image = arrays.image(x, dims, "x")
     if add is None:
-        return run(_expansion(shape_of(x), x.dtype, size, filter), choice.forced, (x,))[0]
-    if size is not None and _pair(size) != tuple(shape_of(add, "add")[-2:]):
-        raise ValueError(f"size is {size}, but add has shape {list(add.shape)}")
-    if shape_of(x)[:-2] != shape_of(add, "add")[:-2]:
-        leading = _broadcast(x.shape[:-2], add.shape[:-2], "x and add")
-        x, add = x.expand(*leading, -1, -1), add.expand(*leading, -1, -1)
-    return reconstruct((add, x), filter=filter)
+        result = run(_expansion(image.shape, image.dtype, size, dims, filter), choice.forced, (image,))[0]
+    else:
+        result = _expand_onto(arrays.tensor(add, "add"), image, size, dims, filter)
+    return result if image is x else result.numpy()
 
 
+def _expand_onto(base: Tensor, x: Tensor, size: Size | None, dims: Dims, filter: str | Filter) -> Tensor:
+    positions = axes.from_the_end(dims, x.shape, "x")
+    fine = axes.size_of(base.shape, axes.from_the_end(positions, base.shape, "add"))
+    if size is not None and axes.given_size(size, positions) != fine:
+        raise ValueError(f"size is {size}, but add has shape {list(base.shape)}")
+    shape = axes.resized(x.shape, positions, fine)
+    if shape != list(base.shape):
+        common = axes.broadcast(shape, base.shape, "x, once expanded, and add")
+        x, base = x.expand(axes.resized(common, positions, axes.size_of(x.shape, positions))), base.expand(common)
+    dtype = None if x.is_floating_point() or base.is_floating_point() else x.dtype
+    recipe = _synthesis(tuple(positions), filter, dtype, (base.shape, base.dtype), (x.shape, x.dtype))
+    return run(recipe, choice.forced, (base, x))[0]
+
+
+@profiled
 def gaussian_pyramid(
-    x: Tensor, levels: int | None = None, *, sizes: Sequence[Size] | None = None, filter: str | Filter = "binomial"
-) -> list[Tensor]:
-    """x and its `levels` reductions. `sizes` names them instead; with neither, the shorter side stays at least 4."""
-    recipe = analysis("gaussian", shape_of(x), x.dtype, levels, sizes, filter)
-    return [x, *run(recipe, choice.forced, (x,))] if len(recipe.sizes) > 2 else [x]
+    x: Array,
+    levels: int | None = None,
+    *,
+    sizes: Sequence[Size] | None = None,
+    dims: Dims = None,
+    filter: str | Filter = "binomial",
+) -> list[Array]:
+    """x and its `levels` reductions. `sizes` names them instead; with neither, the shortest side stays at least 4."""
+    image = arrays.image(x, dims, "x")
+    recipe = analysis("gaussian", image.shape, image.dtype, levels, sizes, dims, filter)
+    coarser = run(recipe, choice.forced, (image,)) if recipe.depth else []
+    return [x, *coarser] if image is x else [x, *[level.numpy() for level in coarser]]
 
 
+@profiled
 def laplacian_pyramid(
-    x: Tensor, levels: int | None = None, *, sizes: Sequence[Size] | None = None, filter: str | Filter = "binomial"
-) -> list[Tensor]:
-    """Each Gaussian level minus the next one expanded, and last the low-pass. uint8 gives lossless int16 bands."""
-    recipe = analysis("laplacian", shape_of(x), x.dtype, levels, sizes, filter)
-    return [*run(recipe, choice.forced, (x,))] if len(recipe.sizes) > 2 else [x.to(recipe.dtype, copy=True)]
+    x: Array,
+    levels: int | None = None,
+    *,
+    sizes: Sequence[Size] | None = None,
+    dims: Dims = None,
+    filter: str | Filter = "binomial",
+) -> list[Array]:
+    """Each Gaussian level minus the next one expanded, and last the low-pass.
 
-
-def reconstruct(bands: Sequence[Tensor], *, filter: str | Filter = "binomial") -> Tensor:
-    """The inverse of `laplacian_pyramid`. Integer bands come back as saturated uint8."""
-    if isinstance(bands, Tensor) or not bands:
-        raise ValueError("bands must be a non-empty sequence of tensors")
-    recipe = _synthesis(filter, *[(shape_of(band, "bands"), band.dtype) for band in bands])
-    if len(bands) > 1:
-        return run(recipe, choice.forced, bands)[0]
-    return bands[0].clone() if recipe.dtype.is_floating_point else bands[0].clamp(0, 255).to(torch.uint8)
-
-
-def blend(
-    images: Sequence[Tensor], weights: Sequence[Tensor | float], levels: int, *, filter: str | Filter = "binomial"
-) -> Tensor:
-    """Mix images band by band, each band under its weight's Gaussian level (Burt and Adelson).
-
-    Each weight is non-negative and broadcasts to the images. They are scaled to sum to one at each pixel; where
-    all are zero, the images count equally.
+    Integer images lose nothing: uint8 gives int16 bands, and uint16 and int16 give int32 bands.
     """
-    if len(images) == 0 or len(images) != len(weights):
-        raise ValueError(f"blend needs one weight for each image, not {len(weights)} for {len(images)}")
-    dtype = _common_type([image.dtype for image in images], "images")
-    real, size = real_type(dtype), shape_of(images[0], "images")[-2:]
-    if any([shape_of(image, "images")[-2:] != size for image in images]):
-        raise ValueError(f"images must have one height and width, not {[list(image.shape) for image in images]}")
-    maps = [_blending_weight(weight, real, images[0].device) for weight in weights]
-    total = sum(maps[1:], maps[0])
-    if all([isinstance(weight, Tensor) and weight.dtype == torch.uint8 for weight in weights]) and total.numel():
-        # In uint8, 1 - mask wraps around instead of turning negative, so that the weights sum to 1 or to 257.
-        wrapped = (total % 256 == 1).all() & (total > 1).any()
-        checks.require(~wrapped, "uint8 weights have wrapped around: for a mask of 0..255, use 255 - mask", wait=False)
-    if _broadcast(total.shape, images[0].shape, "weights and images")[-2:] != size:
-        raise ValueError(f"weights of shape {list(total.shape)} do not broadcast to images of size {list(size)}")
-    unweighted = total == 0
-    total = total.masked_fill(unweighted, 1)
-    mixed: list[Tensor] = []
-    for image, weight in zip(images, maps):
-        share = (weight / total).masked_fill_(unweighted, 1 / len(images))
-        shares = gaussian_pyramid(share.expand(*share.shape[:-2], *size), levels, filter=filter)
-        bands = laplacian_pyramid(image.to(real), levels, filter=filter)
-        mixed = [*map(torch.addcmul, mixed, bands, shares)] if mixed else [*map(torch.mul, bands, shares)]
-        del share, shares, bands  # The next image's can then reuse their memory.
-    result = reconstruct(mixed, filter=filter)
-    return (result if dtype.is_floating_point else (result + 0.5).floor().clamp(0, 255)).to(dtype)
+    image = arrays.image(x, dims, "x")
+    recipe = analysis("laplacian", image.shape, image.dtype, levels, sizes, dims, filter)
+    bands = run(recipe, choice.forced, (image,)) if recipe.depth else [image.to(recipe.dtype, copy=True)]
+    return [*bands] if image is x else [band.numpy() for band in bands]
 
 
-def _blending_weight(weight: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(weight, (int, float)):  # Filling a tensor, unlike copying one, does not wait for a GPU.
-        weight = torch.ones((), dtype=dtype, device=device) * weight
-    values = torch.as_tensor(weight, dtype=dtype, device=device)
-    checks.require_non_negative(values, "weights")
-    return values
+@profiled
+def reconstruct(
+    bands: Sequence[Array], *, dims: Dims = None, filter: str | Filter = "binomial", dtype: Any = None
+) -> Array:
+    """The inverse of `laplacian_pyramid`, as an image of `dtype`, which saturates if it is an integer type.
+
+    By default floats keep their type, int16 bands give uint8, and int32 bands give int32.
+    """
+    if not isinstance(bands, (list, tuple, Sequence)) or not len(bands):
+        raise ValueError("bands must be a non-empty sequence of tensors")
+    tensors = [arrays.image(bands[0], dims, "bands"), *[arrays.tensor(band, "bands") for band in bands[1:]]]
+    recipe = _synthesis(dims, filter, arrays.torch_type(dtype), *[(band.shape, band.dtype) for band in tensors])
+    if recipe.depth:
+        result = run(recipe, choice.forced, tensors)[0]
+    elif recipe.dtype.is_floating_point:
+        result = tensors[0].to(recipe.dtype, copy=True)
+    else:
+        result = tensors[0].long().clamp(*dtypes.limits(recipe.dtype)).to(recipe.dtype)
+    return result if tensors[0] is bands[0] else result.numpy()
 
 
-def shape_of(x: Tensor, name: str = "x") -> torch.Size:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
-    shape = x.shape
-    if len(shape) < 2 or shape[-1] == 0 or shape[-2] == 0:
-        raise ValueError(f"{name} must be [..., H, W] with H and W at least 1, not {list(shape)}")
-    return shape
-
-
-def _broadcast(one: torch.Size, other: torch.Size, names: str) -> torch.Size:
-    if any([a != b and a != 1 and b != 1 for a, b in zip(reversed(one), reversed(other))]):
-        raise ValueError(f"{names} do not broadcast: {list(one)} and {list(other)}")
-    return torch.broadcast_shapes(one, other)
-
-
-def _whole(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[return-value]
-
-
-def _pair(size: Size) -> tuple[int, int]:
-    sides = size if isinstance(size, (tuple, list, torch.Size)) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"a size is one integer or (height, width), not {size!r}")
-    return _whole(sides[0], "size"), _whole(sides[1], "size")
-
-
-def _common_type(dtypes: list[torch.dtype], name: str, integers: Sequence[torch.dtype] = (torch.uint8,)) -> torch.dtype:
-    if all([dtype in integers for dtype in dtypes]):
-        return torch.uint8
-    if not all([dtype in FLOATS for dtype in dtypes]):
-        raise TypeError(f"{name} must be floating point or {' or '.join(map(str, integers))}, unmixed, not {dtypes}")
-    common = dtypes[0]
-    for dtype in dtypes[1:]:
-        common = torch.promote_types(common, dtype)
-    return common
-
-
-def _recipe(kind: str, filter: str | Filter, sizes: list[tuple[int, int]], dtype: torch.dtype) -> Recipe:
+def _recipe(
+    kind: str, filter: str | Filter, dims: Sequence[int], sizes: Sequence[Sequence[int]], dtype: torch.dtype
+) -> Recipe:
     name, taps = describe(filter)
     if len(sizes) > MAX_LEVELS + 1:
         raise ValueError(f"a pyramid has at most {MAX_LEVELS} levels, not {len(sizes) - 1}")
     for level in range(1, len(sizes)):
-        check_sizes(name, sizes[level - 1][0], sizes[level][0])
-        check_sizes(name, sizes[level - 1][1], sizes[level][1])
-    return Recipe(kind, name, taps, tuple([side for size in sizes for side in size]), dtype)
+        for fine, coarse in zip(sizes[level - 1], sizes[level]):
+            check_sizes(name, fine, coarse)
+    return Recipe(kind, name, taps, tuple([side for size in sizes for side in size]), dtype, dims=tuple(sorted(dims)))
 
 
 @cached_when_eager
@@ -167,30 +139,39 @@ def analysis(
     dtype: torch.dtype,
     levels: int | None,
     sizes: Sequence[Size] | None,
+    dims: Dims,
     filter: str | Filter,
 ) -> Recipe:
     """The recipe of a "gaussian" or a "laplacian" pyramid."""
-    dtype = _common_type([dtype], "x")
-    if levels is not None and not 0 <= _whole(levels, "levels") <= MAX_LEVELS:
+    positions, dtype = axes.from_the_end(dims, shape, "x"), dtypes.common_type([dtype], "x")
+    if levels is not None and not 0 <= axes.whole(levels, "levels") <= MAX_LEVELS:
         raise ValueError(f"levels must be between 0 and {MAX_LEVELS}, not {levels}")
     if sizes is not None and levels is not None and levels != len(sizes):
         raise ValueError(f"levels is {levels}, but sizes names {len(sizes)}")
-    chain = [(shape[-2], shape[-1])] + [_pair(size) for size in (() if sizes is None else sizes)]
+    chain = [axes.size_of(shape, positions)]
+    chain += [axes.given_size(size, positions) for size in (() if sizes is None else sizes)]
     while sizes is None:
-        height, width = (chain[-1][0] + 1) // 2, (chain[-1][1] + 1) // 2
-        if min(height, width) < SHORTEST_DEFAULT_SIDE if levels is None else len(chain) > levels:
+        half = tuple([(side + 1) // 2 for side in chain[-1]])
+        if any([side < SHORTEST_DEFAULT_SIDE for side in half]) if levels is None else len(chain) > levels:
             break
-        chain.append((height, width))
-    return _recipe(kind, filter, chain, torch.int16 if kind == "laplacian" and dtype == torch.uint8 else dtype)
+        chain.append(half)
+    if kind == "laplacian" and not dtype.is_floating_point:
+        dtype = dtypes.BANDS_OF[dtype]
+    return _recipe(kind, filter, positions, chain, dtype)
 
 
 @cached_when_eager
-def _expansion(shape: torch.Size, dtype: torch.dtype, size: Size | None, filter: str | Filter) -> Recipe:
-    fine = (2 * shape[-2], 2 * shape[-1]) if size is None else _pair(size)
-    return _recipe("expand", filter, [fine, (shape[-2], shape[-1])], _common_type([dtype], "x"))
+def _expansion(shape: torch.Size, dtype: torch.dtype, size: Size | None, dims: Dims, filter: str | Filter) -> Recipe:
+    positions = axes.from_the_end(dims, shape, "x")
+    coarse = axes.size_of(shape, positions)
+    fine = tuple([2 * side for side in coarse]) if size is None else axes.given_size(size, positions)
+    return _recipe("expand", filter, positions, [fine, coarse], dtypes.common_type([dtype], "x"))
 
 
 @cached_when_eager
-def _synthesis(filter: str | Filter, *bands: tuple[torch.Size, torch.dtype]) -> Recipe:
-    dtype = _common_type([dtype for _, dtype in bands], "bands", (torch.int16, torch.uint8))
-    return _recipe("reconstruct", filter, [(shape[-2], shape[-1]) for shape, _ in bands], dtype)
+def _synthesis(
+    dims: Dims, filter: str | Filter, wanted: torch.dtype | None, *bands: tuple[torch.Size, torch.dtype]
+) -> Recipe:
+    positions = axes.from_the_end(dims, bands[0][0], "bands")
+    sizes = [axes.size_of(shape, axes.from_the_end(positions, shape, "bands")) for shape, _ in bands]
+    return _recipe("reconstruct", filter, positions, sizes, dtypes.rebuilt_type([dtype for _, dtype in bands], wanted))

@@ -1,18 +1,38 @@
 """Every pyramid op as a short program of one step, and the adjoint of any such program.
 
-A step is `target = a * base + b * (Rh @ source @ Rw.T)`, where the R are tables of one operator. Programs know
-levels but not sizes, so they also serve symbolic shapes.
+A step is `target = a * base + b * product`, where the product is the source times a table of one operator along each
+filtered axis: `Rh @ source @ Rw.T` for an image. Programs know levels, but neither sizes nor axes, so they also serve
+symbolic shapes.
 """
 
+import enum
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from lapgan_fast.pyramid import filters
+from lapgan_fast.pyramid import tables
 
 ABSENT = -1
 _FIRST_MASK = 2  # among a loss's inputs, after the prediction and the target
+
+
+class Finish(enum.IntEnum):
+    """What a step does with its result. In the order of Finish in csrc/pyramid/layout.h.
+
+    A step with no mask acts as if it had one of ones. Where a mask is zero, so is the target, whatever the result is.
+    A norm adds `weight * sum(mask * penalty(result))` to the loss, and the target gets `mask * slope(result)`.
+    """
+
+    HOLES = 0  # The target gets the result.
+    WEIGHTED = 1  # The target gets `mask * result`.
+    L1 = 2
+    L2 = 3
+    CHARBONNIER = 4
+
+
+NORMS = {"l1": Finish.L1, "l2": Finish.L2, "charbonnier": Finish.CHARBONNIER}
 
 
 class Recipe(NamedTuple):
@@ -21,25 +41,50 @@ class Recipe(NamedTuple):
     kind: str  # see _program
     filter: str
     taps: tuple[float, ...]
-    sizes: tuple[int, ...]  # height and width of each level in turn, fine to coarse
+    sizes: tuple[int, ...]  # along `dims`, of each level in turn, fine to coarse
     dtype: torch.dtype  # of the results
     weights: tuple[float, ...] = ()  # of each level in a loss
     masked: tuple[bool, ...] = ()  # whether each level of a loss has a mask
     adjoints: int = 0  # how often the program is transposed
     holes: bool = False  # whether a loss ignores the pixels at which its finest mask is zero
+    dims: tuple[int, ...] = (-2, -1)  # rising, and counted from the end, so that vmap can add a dimension in front
+    norm: str = "l1"
+    epsilon: float = 0.0  # of Charbonnier's penalty
+    per_item: bool = False  # whether there is a loss for each index of the first dimension
 
-    def size(self, level: int) -> tuple[int, int]:
-        return self.sizes[2 * level], self.sizes[2 * level + 1]
+    @property
+    def depth(self) -> int:
+        """The number of reductions."""
+        return len(self.sizes) // len(self.dims) - 1
 
-    def tables(self, step: "Step") -> tuple[filters.Table, filters.Table]:
-        """For the rows and for the columns."""
+    def size(self, level: int) -> tuple[int, ...]:
+        return self.sizes[len(self.dims) * level : len(self.dims) * (level + 1)]
+
+    def shape(self, like: Sequence[int], level: int) -> tuple[int, ...]:
+        """`like`, with the size of this level along the filtered axes."""
+        shape = list(like)
+        for dim, side in zip(self.dims, self.size(level)):
+            shape[dim] = side
+        return tuple(shape)
+
+    def linear(self, kind: str, dtype: torch.dtype, depth: int) -> "Recipe":
+        """Another op with the same filter and axes, on the first `depth` reductions."""
+        return Recipe(kind, self.filter, self.taps, self.sizes[: len(self.dims) * (depth + 1)], dtype, dims=self.dims)
+
+    def changed(self, **fields: Any) -> "Recipe":
+        """`_replace`, which torch.compile cannot trace."""
+        return Recipe(*[fields.get(name, value) for name, value in zip(self._fields, self)])
+
+    def tables(self, step: "Step") -> list[tables.Table]:
+        """One for each filtered axis."""
         fine = self.size(step.level)
-        coarse = fine if step.operator == "identity" else self.size(step.level + 1)
+        if step.operator == "identity":
+            return [tables.identity(side) for side in fine]
         key = (step.operator, step.transposed, self.filter, self.taps)
-        return filters.table(*key, fine[0], coarse[0]), filters.table(*key, fine[1], coarse[1])
+        return [tables.table(*key, *sides) for sides in zip(fine, self.size(step.level + 1))]
 
     def program(self) -> "Program":
-        return _program(self.kind, len(self.sizes) // 2 - 1, self.weights, self.masked, self.adjoints, self.holes)
+        return _program(self.kind, self.depth, self.weights, self.masked, self.adjoints, self.holes, self.norm)
 
 
 class Step(NamedTuple):
@@ -51,10 +96,13 @@ class Step(NamedTuple):
     a: float = 1.0
     b: float = 1.0
     transposed: bool = False
-    # With a weight, the step adds weight * sum(mask * |result|) to the loss, and the target gets mask * sign(result).
-    # Without one, a mask only sets the result to zero where it is zero itself.
-    weight: float | None = None
+    finish: Finish = Finish.HOLES
     mask: int = ABSENT
+    weight: float = 0.0  # of a norm's sum in the loss
+
+    @property
+    def scored(self) -> bool:
+        return self.finish >= Finish.L1
 
 
 class Program(NamedTuple):
@@ -68,7 +116,7 @@ class Program(NamedTuple):
 
     @property
     def scored(self) -> bool:
-        return any(step.weight is not None for step in self.steps)
+        return any(step.scored for step in self.steps)
 
 
 class _Writer:
@@ -138,8 +186,39 @@ def _expand(depth: int) -> Program:
     return writer.finish([writer.step("expand", 0, 0)])
 
 
-def _loss(depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], holes: bool, keep_signs: bool) -> Program:
-    """Inputs: prediction, target, masks. There is one pyramid, of their difference, and only its signs are kept."""
+def _rounded(depth: int) -> Program:
+    """From float32 to an integer type, as every step with such a target rounds and saturates."""
+    writer = _Writer([0])
+    return writer.finish([writer.step("identity", 0, 0)])
+
+
+def _blend(depth: int) -> Program:
+    """Inputs: an image, an anchor, a sum so far, and the image's share of each level.
+
+    The sum gains the difference between the image and the anchor, rebuilt from bands that the shares have weighted.
+    """
+    image, anchor, total, first_share = range(4)
+    writer = _Writer([0, 0, 0, *range(depth + 1)])
+    difference = Step("identity", 0, anchor, ABSENT, base=image, b=-1.0)
+    levels = [writer.add(difference)]
+    for level in range(depth):
+        levels.append(writer.step("reduce", level, levels[-1]))
+    weighted = Step("identity", depth, levels[-1], ABSENT, finish=Finish.WEIGHTED, mask=first_share + depth)
+    result = writer.add(weighted)
+    for level in reversed(range(depth)):
+        # Taking the largest difference a second time is cheaper than keeping it.
+        finer = levels[level] if level else writer.add(difference)
+        band = Step("expand", level, levels[level + 1], ABSENT, base=finer, b=-1.0)
+        result = writer.step(
+            "expand", level, result, writer.add(band._replace(finish=Finish.WEIGHTED, mask=first_share + level))
+        )
+    return writer.finish([writer.step("identity", 0, result, base=total)])
+
+
+def _loss(
+    depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], holes: bool, norm: Finish, keep_slopes: bool
+) -> Program:
+    """Inputs: prediction, target, masks. There is one pyramid, of their difference, and only its slopes are kept."""
     masked_levels = [level for level, has_mask in enumerate(masked) if has_mask]
     writer = _Writer([0, 0, *masked_levels])
     difference = writer.add(Step("identity", 0, 1, ABSENT, base=0, b=-1.0, mask=_FIRST_MASK if holes else ABSENT))
@@ -148,8 +227,8 @@ def _loss(depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], hole
     for index, step in enumerate(writer.steps):
         if step.target in bands:
             mask = _FIRST_MASK + masked_levels.index(step.level) if masked[step.level] else ABSENT
-            writer.steps[index] = step._replace(weight=weights[step.level], mask=mask)
-    return writer.finish(bands if keep_signs else [])
+            writer.steps[index] = step._replace(finish=norm, mask=mask, weight=weights[step.level])
+    return writer.finish(bands if keep_slopes else [])
 
 
 def _adjoint(program: Program, scales: tuple[float, ...], holes: bool = False) -> Program:
@@ -186,28 +265,35 @@ def _adjoint(program: Program, scales: tuple[float, ...], holes: bool = False) -
 
 
 def _loss_gradient(depth: int, weights: tuple[float, ...], holes: bool) -> Program:
-    """From the signs, and with `holes` the finest mask, to the prediction's gradient.
+    """From the slopes, and with `holes` the finest mask, to the prediction's gradient.
 
     The last step writes it, so a gain there scales it all.
     """
     if depth:
         return _adjoint(_laplacian(depth), weights, holes)
-    writer = _Writer([0] + [0] * holes)  # These signs are already zero in the holes.
+    writer = _Writer([0] + [0] * holes)  # These slopes are already zero in the holes.
     return writer.finish([writer.step("identity", 0, 0, b=weights[0])])
 
 
-_WRITERS = {"gaussian": _gaussian, "laplacian": _laplacian, "reconstruct": _reconstruct, "expand": _expand}
+_WRITERS = {
+    "gaussian": _gaussian,
+    "laplacian": _laplacian,
+    "reconstruct": _reconstruct,
+    "expand": _expand,
+    "blend": _blend,
+    "rounded": _rounded,
+}
 
 
 @functools.lru_cache(maxsize=1024)
 def _program(
-    kind: str, depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], adjoints: int, holes: bool
+    kind: str, depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], adjoints: int, holes: bool, norm: str
 ) -> Program:
     if adjoints:
-        before = _program(kind, depth, weights, masked, adjoints - 1, holes)
+        before = _program(kind, depth, weights, masked, adjoints - 1, holes, norm)
         return _adjoint(before, (1.0,) * before.outputs)
     if kind == "loss_gradient":
         return _loss_gradient(depth, weights, holes)
     if kind in ("loss", "loss_and_signs"):
-        return _loss(depth, weights, masked, holes, keep_signs=kind == "loss_and_signs")
+        return _loss(depth, weights, masked, holes, NORMS[norm], keep_slopes=kind == "loss_and_signs")
     return _WRITERS[kind](depth)

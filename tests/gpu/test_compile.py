@@ -21,8 +21,8 @@ from lapgan_fast.parzen.plan import Method
 
 triton = pytest.importorskip("triton")
 
-TYPES = dict(zip(lf.backends.DTYPES, ["fp32", "fp64", "fp16", "bf16", "u8", "i16", "i8"]))
-TYPES |= {torch.int32: "i32", torch.int64: "i64"}
+TYPES = dict(zip(lf.backends.DTYPES, ["fp32", "fp64", "fp16", "bf16", "u8", "i16", "i8", "u16", "i32"]))
+TYPES |= {torch.int64: "i64"}
 SHARED_BYTES = 99 * 1024  # what sm_86 and sm_89 allow, the least of the GPUs that run sm_80 code
 
 
@@ -69,6 +69,10 @@ def pyramid_calls(monkeypatch):
     for mask in (None, torch.rand(14, 14)):
         lf.laplacian_loss(x, x.flip(0).half(), 1, mask=mask).backward()
     lf.pyr_down(torch.ones(1, 600))
+    volume = torch.rand(1, 2, 2, 3, requires_grad=True)
+    lf.laplacian_loss(volume, volume * 2, 1, dims=(1, 2, 3), norm="charbonnier", reduction="none").backward()
+    lf.reconstruct(lf.laplacian_pyramid(torch.ones(2, 99).to(torch.uint16), 1, dims=1), dims=1, dtype=torch.uint16)
+    lf.blend([x.detach()[0, 0], x.detach()[0, 1]], [1, 2], 1)
     return {"step"}
 
 
@@ -135,6 +139,6 @@ def test_training_sizes_take_one_launch(side, fits):
     from lapgan_fast.pyramid import gpu, layout, ops
 
     x = torch.empty(128, 3, side, side)
-    recipe = ops.analysis("laplacian", x.shape, x.dtype, None, None, "binomial")
+    recipe = ops.analysis("laplacian", x.shape, x.dtype, None, None, None, "binomial")
     bound = layout.bind(recipe, [layout.Spec(x.shape, x.stride(), x.dtype, x.device)])
     assert (gpu.plane_program(bound, gpu.DeviceTables(x.dtype, x.device)) is not None) == fits

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lapgan_fast as lf
 from lapgan_fast import backends, runs
 from lapgan_fast.nets.precision import uses_bfloat16
-from lapgan_fast.pyramid import device_tables, filters
+from lapgan_fast.pyramid import device_tables, tables
 from lapgan_fast.training import graphs, ranks
 
 
@@ -115,12 +115,12 @@ def test_tables_come_from_outside_the_callers_pool_and_are_freed_unless_captured
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: "stream 7")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
     monkeypatch.setattr(device_tables, "_captured", set())
-    tables = device_tables.DeviceTables(torch.float32, torch.device("cuda", 7 + capturing))
-    weights = weakref.ref(tables.upload(filters.table("reduce", False, "box", (), 10, 5))[1])
-    tables.mark_used(), tables.mark_used()
+    uploads = device_tables.DeviceTables(torch.float32, torch.device("cuda", 7 + capturing))
+    weights = weakref.ref(uploads.upload(tables.table("reduce", False, "box", (), 10, 5).stored)[1])
+    uploads.mark_used(), uploads.mark_used()
     assert len(allocating) == 2 and threading.current_thread() not in allocating
     assert record_stream.call_args_list == [mock.call("stream 7")] * (0 if capturing else 2)
-    del tables
+    del uploads
     gc.collect()
     assert (weights() is not None) == capturing
 

@@ -1,19 +1,12 @@
+import inspect
+
 import pyramid_truth as truth
 import pytest
 import torch
+from pyramid_truth import loss as plain
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-
-
-def plain(pred, target, levels, weights, mask=None, filter="binomial"):
-    total, difference = 0, pred.double() - target.double()
-    difference = difference if mask is None else torch.where(mask != 0, difference, 0)
-    for weight, band in zip(weights, truth.laplacian(difference, levels, filter)):
-        share = torch.ones_like(band) if mask is None else mask.expand_as(band)
-        total = total + weight * (share * band.abs()).sum() / share.sum()
-        mask = None if mask is None else truth.down(mask, filter=filter)
-    return total
 
 
 def rvm(pred, target):
@@ -142,6 +135,64 @@ def test_half_predictions_keep_small_gradients_under_a_loss_scale(backend):
     assert_close(torch.autograd.grad(65536 * loss, pred)[0], expected, rtol=2e-3, atol=1e-7)
 
 
+PENALTIES = {"l1": torch.abs, "l2": torch.square, "charbonnier": lambda band: (band**2 + 0.05**2).sqrt()}
+
+
+@pytest.mark.parametrize("norm", PENALTIES)
+@pytest.mark.parametrize("mask_shape", [None, (5, 6), (2, 1, 5, 6)])
+def test_norms_and_a_loss_for_each_item(backend, slow_backend, norm, mask_shape):
+    if slow_backend and mask_shape == (5, 6):
+        pytest.skip("the other cases reach all of the kernel")
+    pair = [torch.rand(2, 2, 5, 6, requires_grad=True) for _ in range(2)]
+    mask = mask_shape and (torch.rand(mask_shape) - 0.3).clamp(min=0)
+    options, penalty = {"mask": mask, "norm": norm, "epsilon": 0.05}, PENALTIES[norm]
+    assert_same_loss(lf.laplacian_loss(*pair, 2, **options), plain(*pair, 2, mask=mask, penalty=penalty), pair)
+
+    masks = [None] * 2 if mask is None else mask.expand(2, 1, 5, 6)
+    expected = torch.stack([plain(*item[:2], 2, mask=item[2], penalty=penalty) for item in zip(*pair, masks)])
+    for weights in (None, torch.ones(3, requires_grad=True))[: 1 if slow_backend else 2]:
+        each, gains = lf.laplacian_loss(*pair, 2, weights=weights, reduction="none", **options), torch.tensor([2, -0.5])
+        assert_close(each.double(), expected, rtol=1e-5, atol=0)
+        ours, right = (torch.autograd.grad(loss, pair, gains.to(loss), retain_graph=True) for loss in (each, expected))
+        assert_close(ours, right, rtol=0, atol=1e-5 * right[0].abs().max().item())
+
+
+@pytest.mark.parametrize("preset", ["rife", "rvm", "fba"])
+def test_an_items_loss_is_what_it_would_have_alone(preset):
+    (pred, target), mask = torch.rand(2, 3, 2, 37, 35), torch.rand(3, 1, 37, 35).round()
+    mask[1] = 0
+    expected = [lf.laplacian_loss(*item[:2], mask=item[2], preset=preset) for item in zip(pred, target, mask)]
+    assert_close(lf.laplacian_loss(pred, target, mask=mask, preset=preset, reduction="none"), torch.stack(expected))
+    assert lf.laplacian_loss(pred[:0], target[:0], preset=preset, reduction="none").shape == (0,)
+
+
+@pytest.mark.parametrize("norm", ["l2", "charbonnier"])
+def test_smooth_norms_have_second_derivatives(norm):
+    pair = [torch.rand(2, 5, 6, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    mask = (torch.rand(5, 6) - 0.2).clamp(min=0)
+
+    def curvature(loss):
+        (gradient,) = torch.autograd.grad(loss, pair[0], create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), pair)
+
+    target = pair[1] * pair[0].flip(-1)
+    ours = curvature(lf.laplacian_loss(pair[0], target, 2, mask=mask, norm=norm, epsilon=0.05))
+    assert_close(ours, curvature(plain(pair[0], pair[1] * pair[0].flip(-1), 2, mask=mask, penalty=PENALTIES[norm])))
+
+
+def test_the_module_keeps_its_options_and_its_tensors():
+    pred, target, mask = torch.rand(3, 2, 12, 9)
+    options = {"lowpass": False, "norm": "l2", "reduction": "none", "dims": -1, "filter": "box"}
+    expected = lf.laplacian_loss(pred, target, 2, weights=[1, 3], mask=mask, **options)
+    assert torch.equal(lf.LaplacianLoss(2, weights=[1, 3], **options)(pred, target, mask), expected)
+    module = lf.LaplacianLoss(2, weights=torch.nn.Parameter(torch.tensor([1.0, 3])), mask=mask, **options)
+    assert_close(module(pred, target), expected)
+    module(pred, target).sum().backward()
+    assert (next(module.parameters()).grad > 0).all() and module.double().mask.dtype == torch.float64
+    function, constructor = (inspect.signature(call).parameters for call in (lf.laplacian_loss, lf.LaplacianLoss))
+    assert [(p.name, p.default) for p in constructor.values()] == [(p.name, p.default) for p in function.values()][2:]
+
+
 def test_large_planes():
     pair = [torch.rand(3, 300, 401, dtype=torch.float64, requires_grad=True) for _ in range(2)]
     mask = (torch.rand(300, 401, dtype=torch.float64) - 0.3).clamp(min=0)
@@ -160,6 +211,10 @@ def test_large_planes():
         ({"mask": torch.eye(8).int() - 1}, "mask must be finite and not negative"),
         ({"mask": torch.eye(8) / 0}, "mask must be finite and not negative"),
         ({"weights": torch.ones(6, 2)}, "one number for each term"),
+        ({"norm": "huber"}, "l1, l2, charbonnier"),
+        ({"norm": "charbonnier", "epsilon": 0}, "epsilon"),
+        ({"reduction": "sum"}, "mean, none"),
+        ({"reduction": "none"}, "needs a batch"),
         ({"preset": "other"}, "preset"),
         ({"preset": "rife", "filter": "box"}, "preset fixes"),
         ({"preset": "rvm"}, "at least 32"),

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-from lapgan_fast.pyramid import execute
+from lapgan_fast.pyramid import cpu
 from lapgan_fast.pyramid.ops import analysis
 
 CUBIC = lf.Filter([-1, 0, 9, 16, 9, 0, -1], "replicate")
@@ -21,6 +21,9 @@ FUNCTIONS = {
     "reconstruct": lambda x: lf.reconstruct([band * band for band in lf.laplacian_pyramid(x, 2)]),
     "loss": lambda x: lf.laplacian_loss(x * x, x.flip(-1), 2) ** 2,
     "masked_loss": lambda x: lf.laplacian_loss(x * x, x.flip(-1), 1, mask=torch.arange(x.shape[-1]) > 1, preset="rvm"),
+    "smooth_loss": lambda x: lf.laplacian_loss(
+        x * x, x.flip(-1), 2, norm="charbonnier", epsilon=0.1, reduction="none", dims=-1
+    ),
     "blend": lambda x: lf.blend([x, x.flip(-1)], [x * x, 0.5], 1),
 }
 
@@ -121,10 +124,31 @@ def test_export(strict):
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_opcheck(memory_format):
     x, y = [torch.rand(2, 3, 9, 8).contiguous(memory_format=memory_format).requires_grad_() for _ in range(2)]
-    recipe = analysis("laplacian", x.shape, x.dtype, 2, None, "binomial")
+    recipe = analysis("laplacian", x.shape, x.dtype, 2, None, None, "binomial")
     loss = recipe._replace(kind="loss_and_signs", weights=(1.0, 2.0), masked=(False, False))
     for tensors, fields in [([x], recipe), ([x, y], loss)]:
         assert set(torch.library.opcheck(torch.ops.lapgan_fast.pyramid, (tensors, "", *fields)).values()) == {"SUCCESS"}
+
+
+def test_every_op_shows_in_the_profiler():
+    x = torch.rand(5, 8, 8, requires_grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        scalar(x).backward()
+        lf.parzen_log_prob(x, x, 1.0).sum().backward()
+        (
+            lf.parzen_sweep(x, x, [1.0]),
+            lf.parzen_mean(x, x, 1.0),
+            lf.nearest(x, x),
+            lf.parzen_conditional(x, x[:, None], 1.0),
+        )
+        window = lf.Parzen(x.detach())
+        window.leave_one_out(1.0), window.select_sigma()
+    names = {event.name.removeprefix("lapgan_fast::") for event in profile.events() if "lapgan_fast::" in event.name}
+    assert names >= {
+        *("pyr_down", "pyr_up", "gaussian_pyramid", "laplacian_pyramid", "reconstruct", "laplacian_loss", "blend"),
+        *("parzen_log_prob", "parzen_sweep", "parzen_mean", "nearest", "parzen_conditional", "Parzen.__init__"),
+        *("Parzen.log_prob", "Parzen.leave_one_out", "Parzen.select_sigma", "pyramid_backward", "parzen_backward"),
+    }
 
 
 def test_autocast_and_meta_tensors():
@@ -139,7 +163,7 @@ def test_backward_uses_the_backend_of_forward(monkeypatch):
     x = torch.rand(3, 11, 13, requires_grad=True)
     with lf.backend("reference"):
         low = lf.pyr_down(x)
-    monkeypatch.setattr(execute, "_cpu_runner", None)
+    monkeypatch.setattr(cpu, "runner", None)
     assert_close(torch.autograd.grad(low.sum(), x), torch.autograd.grad(truth.down(x).sum(), x))
 
 

@@ -7,20 +7,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pyramid_truth import FILTERS
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-
-FILTERS = [
-    "binomial",
-    "box",
-    "linear",
-    "lapgan",
-    *[lf.Filter([1, 4, 6, 4, 1], border) for border in ("symmetric", "replicate", "zero")],
-    lf.Filter([1, 3, 2]),
-    lf.Filter([-1, 0, 9, 16, 9, 0, -1], "symmetric"),
-    lf.Filter(np.hanning(21)[1:-1]),
-]
 
 
 def rows(values, height=4):
@@ -223,19 +213,6 @@ def test_property_values_and_adjoints(example_wanted, height, width, channels, f
     assert_close(torch.autograd.grad(bands, x, seeds), torch.autograd.grad(expected, x, seeds), atol=1e-12, rtol=0)
 
 
-def test_blend(backend):
-    left, right = torch.rand(2, 3, 20, 30)
-    mask = (torch.arange(30) < 11).float().expand(20, 30)
-    shares = [mask.double(), truth.down(mask), truth.down(truth.down(mask))]
-    bands = [s * a + (1 - s) * b for s, a, b in zip(shares, truth.laplacian(left, 2), truth.laplacian(right, 2))]
-    expected = bands[0] + truth.up(bands[1] + truth.up(bands[2], (10, 15)), (20, 30))
-    close(lf.blend([left, right], [3 * mask[0], 3 * (1 - mask)], 2), expected)
-    close(lf.blend([left, right], [0, torch.zeros(20, 1)], 2), (left + right) / 2)
-    photo = (255 * left).byte()
-    assert torch.equal(lf.blend([photo, photo], [mask, 1 - mask], 2), photo)
-    close(lf.blend([left, right], [255 * mask.byte(), 255 - 255 * mask.byte()], 2), expected)
-
-
 X = torch.zeros(2, 6, 6)
 
 
@@ -252,7 +229,7 @@ X = torch.zeros(2, 6, 6)
         (lambda: lf.pyr_down(X, (3, 3, 3)), "size"),
         (lambda: lf.pyr_down(X[0, 0]), r"\[..., H, W\]"),
         (lambda: lf.pyr_down(X[:, :0]), "at least 1"),
-        (lambda: lf.pyr_down(X.numpy()), "Tensor"),
+        (lambda: lf.pyr_down(X.tolist()), "Tensor"),
         (lambda: lf.pyr_down(X.long()), "int64"),
         (lambda: lf.pyr_down(X, filter="gauss"), "filter"),
         (lambda: lf.pyr_up(X, 11, add=torch.zeros(2, 12, 12)), "size"),
@@ -263,12 +240,6 @@ X = torch.zeros(2, 6, 6)
         (lambda: lf.reconstruct([]), "bands"),
         (lambda: lf.Filter([1, 1]), "odd"),
         (lambda: lf.Filter([1], "wrap"), "border"),
-        (lambda: lf.blend([X], [], 1), "one weight"),
-        (lambda: lf.blend([X], [torch.ones(5)], 1), "broadcast"),
-        (lambda: lf.blend([X, X], [X + 255, 1 - (X + 255)], 1), "not negative"),
-        (lambda: lf.blend([X, X], [X.byte() + 255, 1 - (X.byte() + 255)], 1), "255 - mask"),
-        (lambda: lf.blend([X, X], [2, -1], 1), "not negative"),
-        (lambda: lf.blend([X, X], [X / 0, 1], 1), "finite"),
         (lambda: lf.Filter(torch.nn.Parameter(torch.ones(3))), "cannot be learned"),
         (lambda: lf.Filter([1, torch.nn.Parameter(torch.tensor(2.0)), 1]), "cannot be learned"),
     ],

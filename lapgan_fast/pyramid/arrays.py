@@ -1,0 +1,45 @@
+"""NumPy arrays as the arguments and the results of pyramid ops."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # a Tensor or a NumPy array; results are of the same kind as the first argument
+
+_MOST_CHANNELS = 4
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def tensor(value: Any, name: str) -> Tensor:
+    """An array shares its memory with the tensor, if torch can describe its layout."""
+    if isinstance(value, Tensor):
+        return value
+    if not is_array(value):
+        raise TypeError(f"{name} must be a torch.Tensor or a NumPy array, not {type(value).__name__}")
+    if type(value).__name__ == "MaskedArray":  # by name, since importing numpy.ma takes longer than this package
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+    if not (value.dtype.isnative and value.flags.aligned) or min(value.strides, default=0) < 0:
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    # Unlike from_numpy, this takes a read-only array without a warning. We never write to an input.
+    return torch.from_numpy(value) if value.flags.writeable else torch.from_dlpack(value)
+
+
+def image(value: Any, dims: Any, name: str) -> Tensor:
+    """As `tensor`. Filtering the width and the colours of an HWC image would give nonsense of a likely shape."""
+    if isinstance(value, Tensor):
+        return value
+    if dims is None and is_array(value) and value.ndim >= 3 and value.shape[-1] <= _MOST_CHANNELS < value.shape[-2]:
+        raise ValueError(
+            f"{name} of shape {list(value.shape)} looks like [..., H, W, C]: pass dims=(-3, -2) if it is, or "
+            "dims=(-2, -1) if its last two dimensions are the height and the width"
+        )
+    return tensor(value, name)
+
+
+def torch_type(dtype: Any) -> torch.dtype | None:
+    return dtype if dtype is None or isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype

@@ -1,0 +1,58 @@
+"""Memory for large results on the CPU, which is used again once nothing refers to them.
+
+The system clears each page that it hands out, which takes about as long as our arithmetic on it, and malloc hands large
+blocks back to the system as soon as they are freed.
+"""
+
+import math
+import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+SMALLEST_BYTES = 2 * _HUGE_PAGE
+MOST_KEPT_BYTES = 512 << 20
+
+# Oldest first. Each use is one atomic call, since a result may be freed in any thread, and in the middle of `_take`.
+_free: deque[mmap.mmap] = deque()
+
+
+def _take(size: int) -> mmap.mmap:
+    for block in reversed(_free.copy()):
+        if size <= len(block) <= size + size // 4:
+            try:
+                _free.remove(block)
+            except ValueError:  # Another thread was quicker.
+                continue
+            return block
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has these pages, and not every build of it.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def _give_back(block: mmap.mmap) -> None:
+    if len(block) > MOST_KEPT_BYTES:
+        return
+    _free.append(block)
+    with suppress(IndexError):  # Another thread may have emptied it.
+        while sum(map(len, _free.copy())) > MOST_KEPT_BYTES:
+            _free.popleft()
+
+
+def release() -> None:
+    """Hand all unused memory back to the system."""
+    _free.clear()
+
+
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As `torch.empty_strided`, for strides that leave no gaps."""
+    count = math.prod(shape)
+    block = _take(-(-count * dtype.itemsize // _HUGE_PAGE) * _HUGE_PAGE)
+    lease = memoryview(block)  # The tensor's storage keeps this alive, for as long as any view of it lives.
+    weakref.finalize(lease, _give_back, block).atexit = False
+    return torch.frombuffer(lease, dtype=dtype, count=count).as_strided_(shape, strides)
