@@ -94,6 +94,8 @@ def profiled(function: F, name: str | None = None) -> F:
         with profiler.record_function(name):
             return function(*arguments, **keywords)
 
+    # torch.compile limits the compilations of each code object, so each op gets its own.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(F, call)
 
 

@@ -24,6 +24,7 @@ def _exercise(device: str) -> Iterator[tuple[str, Tensor, float]]:
         yield "laplacian_pyramid", lf.laplacian_pyramid(x, 3)[1], 1e-5
         yield "laplacian_loss", loss, 1e-5
         yield "pyr_up backward", torch.autograd.grad(lf.pyr_up(x).square().sum(), x)[0], 1e-5
+        yield "pyramid of a volume", lf.laplacian_pyramid(x.detach(), 1, dims=(-3, -2, -1))[0], 1e-5
         yield "uint8 pyramid", lf.laplacian_pyramid((255 * x).byte(), 2)[0], 0
     for dimensions in (3, 200):
         rows = random(1540, 3) @ random(3, dimensions) + 0.05 * random(1540, dimensions)

@@ -1,7 +1,7 @@
 """Multi-band blending (Burt and Adelson 1983)."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -45,18 +45,23 @@ def blend(
     shape = _common_shape(recipe, tensors, maps + masks)
     tensors = [image.expand(shape) for image in tensors]
 
-    shares = _Shares(maps, masks, real)
-    if masks:
-        covered = functools.reduce(torch.logical_or, masks)
-        result = _mixed(
-            recipe,
-            len(tensors),
-            lambda index: _extended(recipe, tensors[index], masks[index]),
-            lambda index: _extended(recipe, shares.of(index), covered),
-        )
+    shares, covered = _Shares(maps, masks, real), functools.reduce(torch.logical_or, masks) if masks else None
+
+    def image(index: int) -> Tensor:
+        return _extended(recipe, tensors[index], masks[index]) if masks else tensors[index]
+
+    def share(index: int) -> Tensor:
+        return shares.of(index) if covered is None else _extended(recipe, shares.of(index), covered)
+
+    # Where the shares sum to one at every level, the blend is the first image plus the others' blended differences from
+    # it, which spares a pyramid. Among floats, though, a huge value of no weight would swallow the others' digits.
+    anchored = len(tensors) > 1 and not dtype.is_floating_point and filters.keeps_constants(recipe.filter)
+    anchor = image(0) if anchored else None
+    result = _weighted(recipe, image(0), share(0), []) if anchor is None else anchor
+    for index in range(1, len(tensors)):
+        result = _weighted(recipe, image(index), share(index), [result] if anchor is None else [result, anchor])
+    if covered is not None:
         result = torch.where(covered, result, 0)
-    else:
-        result = _mixed(recipe, len(tensors), lambda index: tensors[index], shares.of)
     if dtype.is_floating_point:
         result = result.to(dtype)
     else:
@@ -146,32 +151,25 @@ def _extended(recipe: Recipe, image: Tensor, valid: Tensor) -> Tensor:
     return filled
 
 
-def _mixed(recipe: Recipe, count: int, image: Callable[[int], Tensor], share: Callable[[int], Tensor]) -> Tensor:
-    """The shares sum to one at every level, so the blend is the first image plus each other's blended difference."""
-    first = image(0)
-    if filters.keeps_constants(recipe.filter):
-        anchor = total = first
-    else:  # Such a filter's shares sum to less at the borders.
-        anchor = torch.zeros_like(first, dtype=recipe.dtype)
-        total = _with_difference(recipe, first, anchor, anchor, share(0))
-    for index in range(1, count):
-        total = _with_difference(recipe, image(index), anchor, total, share(index))
-    return total.to(recipe.dtype, copy=total is first)
+def _weighted(recipe: Recipe, image: Tensor, share: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """`total + reconstruct(gaussian_pyramid(share) * laplacian_pyramid(image - anchor))`
 
-
-def _with_difference(recipe: Recipe, image: Tensor, anchor: Tensor, total: Tensor, share: Tensor) -> Tensor:
-    """`total + reconstruct(gaussian_pyramid(share) * laplacian_pyramid(image - anchor))`"""
+    `others` holds the total and the anchor, or only the total, or neither.
+    """
     real, depth = recipe.dtype, recipe.depth
 
     def linear(kind: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return run(recipe.linear(kind, real, depth), choice.forced, tensors) if depth else tensors
 
     share = _full_size(recipe, share)
-    shares = [share, *linear("gaussian", [share])][: depth + 1]
-    if can_fuse([image, anchor, total, share]) and not torch.compiler.is_compiling():
+    shares = [share, *linear("gaussian", [share])] if depth else [share]
+    if can_fuse([image, share, *others]) and not torch.compiler.is_compiling():
+        kind = ("blend", "blend_onto", "blend_difference_onto")[len(others)]
         expanded = [values.expand(recipe.shape(image.shape, level)) for level, values in enumerate(shares)]
-        return run(recipe.linear("blend", real, depth), choice.forced, [image, anchor, total, *expanded])[0]
-    bands = linear("laplacian", [image.to(real) - anchor.to(real)])
+        return run(recipe.linear(kind, real, depth), choice.forced, [image, *expanded, *others])[0]
+    image = image.to(real) - others[1].to(real) if len(others) == 2 else image.to(real)
     # As in the kernel, a band that is not finite counts for nothing where its share is zero.
-    weighted = [share * band.masked_fill((share == 0) & ~band.isfinite(), 0) for share, band in zip(shares, bands)]
-    return total.to(real) + linear("reconstruct", weighted)[0]
+    levels = zip(shares, linear("laplacian", [image]))
+    weighted = [share * band.masked_fill((share == 0) & ~band.isfinite(), 0) for share, band in levels]
+    result = linear("reconstruct", weighted)[0]
+    return others[0].to(real) + result if others else result

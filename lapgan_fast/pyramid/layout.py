@@ -157,12 +157,10 @@ def _in_place(roles: Roles, spec: Spec, is_mask: bool) -> tuple[tuple[int, ...],
 def _fewest_copies(recipe: Recipe, order: Order, specs: Sequence[Spec]) -> tuple[Roles, list[Any]]:
     """The roles, and under them each input as `_in_place` gives it."""
     program, choices = recipe.program(), []
-    masks = {step.mask for step in program.steps}
-    for roles in possible_roles(recipe, order, _finest(program, specs).shape):
-        typed_masks = [
-            slot in masks and spec.dtype == dtypes.real_type(recipe.dtype) for slot, spec in enumerate(specs)
-        ]
-        choices.append((roles, [_in_place(roles, spec, is_mask) for spec, is_mask in zip(specs, typed_masks)]))
+    masks, real = {step.mask for step in program.steps}, dtypes.real_type(recipe.dtype)
+    is_mask = [slot in masks and spec.dtype == real for slot, spec in enumerate(specs)]
+    for roles in possible_roles(recipe, order, recipe.shape(_finest(program, specs).shape, 0)):
+        choices.append((roles, [_in_place(roles, *pair) for pair in zip(specs, is_mask)]))
         if all(choices[-1][1]):
             break
     return min(choices, key=lambda choice: choice[1].count(None))

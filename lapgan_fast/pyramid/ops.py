@@ -107,9 +107,10 @@ def reconstruct(
 
     By default floats keep their type, int16 bands give uint8, and int32 bands give int32.
     """
-    if not isinstance(bands, (list, tuple, Sequence)) or not len(bands):
+    if isinstance(bands, Tensor) or arrays.is_array(bands) or not bands:
         raise ValueError("bands must be a non-empty sequence of tensors")
-    tensors = [arrays.image(bands[0], dims, "bands"), *[arrays.tensor(band, "bands") for band in bands[1:]]]
+    finest, *others = bands
+    tensors = [arrays.image(finest, dims, "bands"), *[arrays.tensor(band, "bands") for band in others]]
     recipe = _synthesis(dims, filter, arrays.torch_type(dtype), *[(band.shape, band.dtype) for band in tensors])
     if recipe.depth:
         result = run(recipe, choice.forced, tensors)[0]
@@ -117,7 +118,7 @@ def reconstruct(
         result = tensors[0].to(recipe.dtype, copy=True)
     else:
         result = tensors[0].long().clamp(*dtypes.limits(recipe.dtype)).to(recipe.dtype)
-    return result if tensors[0] is bands[0] else result.numpy()
+    return result if tensors[0] is finest else result.numpy()
 
 
 def _recipe(

@@ -7,7 +7,7 @@ symbolic shapes.
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -192,27 +192,31 @@ def _rounded(depth: int) -> Program:
     return writer.finish([writer.step("identity", 0, 0)])
 
 
-def _blend(depth: int) -> Program:
-    """Inputs: an image, an anchor, a sum so far, and the image's share of each level.
+def _blend(depth: int, summed: bool = False, anchored: bool = False) -> Program:
+    """An image, rebuilt from bands that its shares have weighted.
 
-    The sum gains the difference between the image and the anchor, rebuilt from bands that the shares have weighted.
+    Inputs: the image, its share of each level, then if `summed` a sum to add the result to, and if `anchored` another
+    image to take from this one first.
     """
-    image, anchor, total, first_share = range(4)
-    writer = _Writer([0, 0, 0, *range(depth + 1)])
-    difference = Step("identity", 0, anchor, ABSENT, base=image, b=-1.0)
-    levels = [writer.add(difference)]
+    image, first_share, total, anchor = 0, 1, depth + 2, depth + 3
+    writer = _Writer([0, *range(depth + 1)] + [0] * (summed + anchored))
+
+    def finest() -> int:
+        return writer.step("identity", 0, anchor, base=image, b=-1.0) if anchored else image
+
+    def weighted(step: Step) -> int:
+        return writer.add(step._replace(finish=Finish.WEIGHTED, mask=first_share + step.level))
+
+    levels = [finest()]
     for level in range(depth):
         levels.append(writer.step("reduce", level, levels[-1]))
-    weighted = Step("identity", depth, levels[-1], ABSENT, finish=Finish.WEIGHTED, mask=first_share + depth)
-    result = writer.add(weighted)
+    result = weighted(Step("identity", depth, levels[-1], ABSENT))
     for level in reversed(range(depth)):
         # Taking the largest difference a second time is cheaper than keeping it.
-        finer = levels[level] if level else writer.add(difference)
-        band = Step("expand", level, levels[level + 1], ABSENT, base=finer, b=-1.0)
-        result = writer.step(
-            "expand", level, result, writer.add(band._replace(finish=Finish.WEIGHTED, mask=first_share + level))
-        )
-    return writer.finish([writer.step("identity", 0, result, base=total)])
+        finer = levels[level] if level else finest()
+        band = weighted(Step("expand", level, levels[level + 1], ABSENT, base=finer, b=-1.0))
+        result = writer.step("expand", level, result, base=band)
+    return writer.finish([writer.step("identity", 0, result, base=total) if summed else result])
 
 
 def _loss(
@@ -275,12 +279,14 @@ def _loss_gradient(depth: int, weights: tuple[float, ...], holes: bool) -> Progr
     return writer.finish([writer.step("identity", 0, 0, b=weights[0])])
 
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[[int], Program]] = {
     "gaussian": _gaussian,
     "laplacian": _laplacian,
     "reconstruct": _reconstruct,
     "expand": _expand,
     "blend": _blend,
+    "blend_onto": functools.partial(_blend, summed=True),
+    "blend_difference_onto": functools.partial(_blend, summed=True, anchored=True),
     "rounded": _rounded,
 }
 

@@ -118,6 +118,7 @@ def test_property_any_axes_in_any_layout(data, shape, filter):
     bands = lf.laplacian_pyramid(x, 2, dims=dims, filter=filter)
     close(bands, truth.laplacian(x, 2, filter, dims), 1e-12)
     assert all(map(torch.equal, bands, lf.laplacian_pyramid(x.contiguous(), 2, dims=dims, filter=filter)))
+    close(lf.pyr_up(x, dims=dims, filter=filter), truth.up(x, [2 * shape[dim] for dim in dims], filter, dims), 1e-12)
     if 0 not in dims:
         expected = [truth.loss(item[None], 0 * item[None], 1, filter=filter, dims=dims) for item in x]
         each = lf.laplacian_loss(x, 0 * x, 1, dims=dims, filter=filter, reduction="none")
@@ -208,6 +209,7 @@ def test_sizes_follow_the_order_of_dims():
     assert lf.pyr_down(x, (4, 2), dims=(2, 0), filter="box").shape == (2, 3, 4)
     assert [level.shape for level in lf.gaussian_pyramid(x, dims=-1)] == [(8, 3, 12), (8, 3, 6)]
     assert lf.pyr_up(x, add=torch.zeros(5, 16, 1, 12), dims=0).shape == (5, 16, 3, 12)
+    assert torch.equal(lf.pyr_up(torch.ones(2, 1, 3, 4), dims=(1, 3)), torch.ones(2, 2, 3, 8))
     assert lf.pyr_down(torch.rand(4, 0), dims=0).shape == (2, 0)
 
 

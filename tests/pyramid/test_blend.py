@@ -56,6 +56,24 @@ def test_one_weight_serves_interleaved_channels(backend, channels):
     assert (lf.blend(images, weights, 1, dims=(0, 1)) - expected).abs().max() < 0.5001
 
 
+@pytest.mark.parametrize("outlier", [1e30, torch.nan])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_value_far_inside_zero_weight_changes_nothing(outlier, gradients):
+    images, left = torch.rand(2, 8, 200, requires_grad=gradients), (torch.arange(200) < 100).float()
+    spoiled = images.clone()
+    spoiled[0, 4, -1] = spoiled[1, 4, 0] = outlier
+    close(lf.blend(spoiled, [left, 1 - left], 2), plain(images, [left, 1 - left], 2))
+
+
+@pytest.mark.parametrize("filter", [truth.FILTERS[0], truth.FILTERS[6]], ids=["mirror", "zero"])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_three_integer_images(filter, gradients):
+    images, weights = (60000 * torch.rand(3, 11, 14)).to(torch.uint16), torch.rand(3, 11, 14, requires_grad=gradients)
+    actual = lf.blend(images, weights, 2, filter=filter)
+    assert actual.dtype == torch.uint16
+    assert (actual.double() - plain(images, weights, 2, filter).clamp(0, 65535)).abs().max() < 0.52
+
+
 def test_one_image_comes_back_as_a_copy():
     x = torch.rand(5, 6)
     assert torch.equal(result := lf.blend([x], [1], 2), x) and result.data_ptr() != x.data_ptr()

@@ -86,6 +86,19 @@ def test_compile_with_dynamic_shapes_needs_one_graph():
         assert_close(torch.autograd.grad(actual, x), torch.autograd.grad(scalar(x), x))
 
 
+def test_each_op_can_be_compiled_by_itself():
+    x = torch.rand(8, 8)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for op in (lf.pyr_down, lf.pyr_up, lf.gaussian_pyramid):
+            assert_close(torch.compile(op, fullgraph=True, backend="eager")(x), op(x))
+
+
+def test_bands_may_be_parameters():
+    bands = torch.nn.ParameterList(lf.laplacian_pyramid(torch.rand(6, 6), 1))
+    lf.reconstruct(bands).sum().backward()
+    assert (bands[0].grad == 1).all() and bands[1].grad.sum() == 36
+
+
 def test_inductor():
     def step(x):
         return lf.laplacian_loss(lf.reconstruct([2 * band for band in lf.laplacian_pyramid(x, 2)]), x.detach())
