@@ -12,7 +12,9 @@ option(LAPGAN_EMULATE_AVX512 "Add a level with AVX-512's vector width that runs 
 
 include_directories(csrc)
 if(LAPGAN_SANITIZE)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${LAPGAN_SANITIZE};-fno-sanitize-recover=all;-g1;-O1>")
+  # GCC fuses multiplications and additions only with the last option, and tests of equal bits need that.
+  set(sanitizing -fsanitize=${LAPGAN_SANITIZE} -fno-sanitize-recover=all -g1 -O1 -fexpensive-optimizations)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizing}>")
   add_link_options(-fsanitize=${LAPGAN_SANITIZE})
 endif()
 
