@@ -39,7 +39,7 @@ def _table_row(
     ADVANCE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An output's row among the stored ones, its first input, and the number of its inputs."""
-    skipped = tl.minimum(tl.maximum(output - seam, 0) // PERIOD, repeats)
+    skipped = tl.minimum(tl.maximum(output - seam, 0) >> (PERIOD - 1), repeats)  # The period is 1 or 2.
     stored = (output - skipped * PERIOD).to(tl.int64)
     return stored, tl.load(spans + 2 * stored) + skipped * ADVANCE, tl.load(spans + 2 * stored + 1)
 
@@ -203,28 +203,33 @@ def step(
     across = (length, weights)
     if KEPT:
         taps, window = (), ()
-        at = _table_row(row_spans, top, row_seam, row_repeats, ROW_PERIOD, ROW_ADVANCE)[1].to(tl.int64)
+        at = _table_row(row_spans, top, row_seam, row_repeats, ROW_PERIOD, ROW_ADVANCE)[1]
         for k in tl.static_range(COLUMN_TAPS):
             taps = taps + (tl.load(weights + k),)  # noqa: RUF005 (Triton cannot unpack)
         across = (length, taps)
         for k in tl.static_range(ROW_TAPS):
-            start, wanted = corner + ((at + k) * source_row)[:, None], in_planes & (at + k < source_height)
+            start, wanted = corner + ((at + k).to(tl.int64) * source_row)[:, None], in_planes & (at + k < source_height)
             mixed = _source_row(start, wanted, across, layers, CHANNELS, LAYER_TAPS, COLUMN_TAPS, KEPT, real)
             window = window + (mixed,)  # noqa: RUF005
 
+    if base is not None:
+        base_origin = base + outer * base_outer + inner * base_inner + layer * base_layer
+    if target is not None:
+        target_origin = target + outer * target_outer + inner * target_inner + layer * target_layer
+    if gains is not None:
+        gain = tl.load(gains + outer * gains_outer, in_planes, 0)[:, None]
     penalties = tl.zeros((LANES, COLUMNS), real)
     for down in range(strip):
         y = tl.minimum(top + down, height - 1)
         row, inside = y.to(tl.int64), (in_planes & (top + down < height))[:, None] & (x < width)[None, :]
         if base is not None:
-            base_starts = base + outer * base_outer + inner * base_inner + layer * base_layer + row * base_row
-            added = tl.load(base_starts[:, None] + x, inside, 0)
+            added = tl.load((base_origin + row * base_row)[:, None] + x, inside, 0)
         stored_row, first, rows = _table_row(row_spans, y, row_seam, row_repeats, ROW_PERIOD, ROW_ADVANCE)
         value = tl.zeros((LANES, COLUMNS), real)
         if KEPT:
             for _ in tl.static_range(MOVES):
                 moves = at < first
-                start = corner + ((at + ROW_TAPS) * source_row)[:, None]
+                start = corner + ((at + ROW_TAPS).to(tl.int64) * source_row)[:, None]
                 wanted = moves & in_planes & (at + ROW_TAPS < source_height)
                 mixed = _source_row(start, wanted, across, layers, CHANNELS, LAYER_TAPS, COLUMN_TAPS, KEPT, real)
                 longer, moved = window + (mixed,), ()  # noqa: RUF005
@@ -246,7 +251,7 @@ def step(
         if base is not None:
             value += tl.full((), a, real) * added.to(real)
         if gains is not None:
-            value *= tl.load(gains + outer * gains_outer, in_planes, 0)[:, None]
+            value *= gain
         counts = None
         if mask is not None:
             mask_starts = mask + outer * mask_outer + inner * mask_inner + layer * mask_layer + row * mask_row
@@ -257,8 +262,7 @@ def step(
         if LOWEST is not None:
             value = tl.minimum(tl.maximum(value, LOWEST), HIGHEST)
         if target is not None:
-            starts = target + outer * target_outer + inner * target_inner + layer * target_layer + row * target_row
-            tl.store(starts[:, None] + x, value.to(target.dtype.element_ty), inside)
+            tl.store((target_origin + row * target_row)[:, None] + x, value.to(target.dtype.element_ty), inside)
     if scores is not None:
         strip_in_item = lane - outer * inner_images * depth * strips
         place = outer * scores_outer + strip_in_item * tiles_across + program % tiles_across
