@@ -277,14 +277,15 @@ def image_library_jobs(op: str, inputs: Sequence[Tensor], outputs: Sequence[Tens
 
         return run
 
-    jobs = {}
+    jobs, channels = {}, inputs[0].shape[1]
     for suffix, threads in (("", 1), (", pool", torch.get_num_threads())):
         jobs["OpenCV planar" + suffix] = job(opencv, True, threads)
-        jobs["OpenCV interleaved" + suffix] = job(opencv, False, threads)
+        if channels > 1:
+            jobs["OpenCV interleaved" + suffix] = job(opencv, False, threads)
     if len(inputs[0]) == 1 and dtype in (torch.float32, torch.float64):
         jobs["OpenCV, bare calls"] = _bare_opencv_job(
             op, [x[0].movedim(0, -1).contiguous().numpy() for x in inputs], outputs
         )
-    if inputs[0].dtype != torch.float64:
+    if dtype != torch.float64 and channels == 3:
         jobs["kornia-rs"] = job(kornia_rs, False, 1)
     return jobs

@@ -40,7 +40,7 @@ def _table_row(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An output's row among the stored ones, its first input, and the number of its inputs."""
     skipped = tl.minimum(tl.maximum(output - seam, 0) >> (PERIOD - 1), repeats)  # The period is 1 or 2.
-    stored = (output - skipped * PERIOD).to(tl.int64)
+    stored = output - skipped * PERIOD
     return stored, tl.load(spans + 2 * stored) + skipped * ADVANCE, tl.load(spans + 2 * stored + 1)
 
 
