@@ -38,7 +38,9 @@ class DeviceTables:
     def upload(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
         """The spans [outputs, 2] and the weights [outputs, taps], flat."""
         if matrix.weights.size >= 2**31:
-            raise ValueError(f"a GPU counts a filter's table in 32 bits, and this one has {matrix.weights.size} weights")
+            raise ValueError(
+                f"a GPU counts a filter's table in 32 bits, and this one has {matrix.weights.size} weights"
+            )
         spans = np.stack([matrix.first, matrix.length], 1).astype(np.int32)
         weights = matrix.weights.astype(np.float64 if self._arithmetic == torch.float64 else np.float32)
         return self._tensor(spans, torch.int32), self._tensor(weights, self._arithmetic)
