@@ -95,7 +95,7 @@ def profiled(function: F, name: str | None = None) -> F:
             return function(*arguments, **keywords)
 
     # torch.compile limits the compilations of each code object, so each op gets its own.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return cast(F, call)
 
 
