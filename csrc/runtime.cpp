@@ -16,6 +16,9 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 namespace lf {
 namespace {
@@ -118,6 +121,20 @@ int supported_levels() {
   return 3;
 #else
   return 1;
+#endif
+}
+
+bool has_vnni([[maybe_unused]] int vector_bytes) {
+#if defined(__x86_64__)
+  // Not every compiler knows AVX-VNNI by name. Asking the CPU is slow in a virtual machine, so it is asked once.
+  static const bool has_avx_vnni = [] {
+    constexpr unsigned kLeaf = 7, kSubleaf = 1, kBit = 1 << 4;
+    unsigned a, b, c, d;
+    return __get_cpuid_count(kLeaf, kSubleaf, &a, &b, &c, &d) && (a & kBit);
+  }();
+  return vector_bytes == 64 ? __builtin_cpu_supports("avx512vnni") : has_avx_vnni;
+#else
+  return false;
 #endif
 }
 

@@ -54,5 +54,7 @@ class Memory {
 int supported_levels();
 int current_level();
 void set_level(int level);
+// Whether the CPU has dot products of bytes for vectors of this width: AVX-VNNI for 32, and AVX512-VNNI for 64.
+bool has_vnni(int vector_bytes);
 
 }  // namespace lf

@@ -21,6 +21,7 @@ template <class V>
 LF_INLINE V max(V a, V b) {
   return a > b ? a : b;
 }
+LF_INLINE Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
 LF_INLINE Index round_up(Index n, Index step) { return (n + step - 1) / step * step; }
 
 template <class To, class From>

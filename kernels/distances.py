@@ -43,7 +43,7 @@ def _widened(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pull(
+def weighted_displacement(
     x: tl.tensor,
     y: tl.tensor,
     i: tl.tensor,  # [runs]

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from lapgan_fast.backends import backend
 from lapgan_fast.parzen.conditional import parzen_conditional
-from lapgan_fast.parzen.estimator import Parzen, nearest, parzen_log_prob, parzen_mean, parzen_sweep
+from lapgan_fast.parzen.estimator import Parzen
+from lapgan_fast.parzen.functions import nearest, parzen_log_prob, parzen_mean, parzen_sweep
 from lapgan_fast.pyramid.blending import blend
 from lapgan_fast.pyramid.filters import Filter
 from lapgan_fast.pyramid.loss import LaplacianLoss, laplacian_loss

@@ -69,7 +69,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr("lapgan_fast.pyramid.gpu._TILE", 2**11)
     if name == "triton":  # Small planes then go in strips too, while the cuda back end takes them row by row.
         monkeypatch.setattr("lapgan_fast.pyramid.gpu._ENOUGH_PROGRAMS", 1)
-        monkeypatch.setattr("lapgan_fast.parzen.gpu.PLANNING_COST", 0)
+        monkeypatch.setattr("lapgan_fast.parzen.gpu._LEAST_SCREENED_JOB", 0)
     with ExitStack() as stack:
         stack.enter_context(lf.backend(name))
         if name == "cpu":

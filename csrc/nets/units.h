@@ -9,8 +9,6 @@ namespace lf::LF_ISA {
 constexpr int L = kLanes<float>;
 using Sums = Vec<float>;
 
-LF_INLINE Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
-
 #ifdef __AVX512F__
 LF_INLINE __mmask16 first_lanes(Index count) { return count >= L ? 0xffff : (1u << count) - 1; }
 LF_INLINE void store_first(float* to, Sums values, Index count) {

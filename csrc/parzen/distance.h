@@ -6,9 +6,9 @@
 
 namespace lf::LF_ISA {
 
-// Each lane adds 16 squares before its sum moves to float64. That keeps float32 within 5e-7, and uint8 exact.
+// The values that four vectors of sums take before they move to float64. So few keep uint8 exact in float32.
 template <class T>
-constexpr Index kStretch = 64 * kLanes<T>;
+constexpr Index kStretch = 4 * kSquaresPerLane* kLanes<T>;
 
 // Part of a row, in place if it has type T and else widened into `spare`.
 template <class T>
@@ -59,7 +59,7 @@ double squared_distance(const Matrix& x, Index i, const Matrix& y, Index j) {
         sum_squares<T>(n, [&](auto lanes, Index k) LF_LAMBDA { return load<lanes>(from + k) - load<lanes>(to + k); });
   }
   if constexpr (sizeof(T) == 4)
-    if (!(total > 1e-25 && total < 1e37)) return squared_distance<double>(x, i, y, j);  // Squares left float32's range.
+    if (!(total > kLeastFloatDistance && total < kMostFloatDistance)) return squared_distance<double>(x, i, y, j);
   return total;
 }
 

@@ -1,14 +1,33 @@
 // The Parzen entry points: each divides its work into tasks.
-#include "parzen/dense.h"
-#include "parzen/screen.h"
+#include "parzen/projected.h"
+#include "parzen/quantised.h"
+#include "parzen/tiles.h"
 
 namespace lf::LF_ISA {
 namespace {
 
-Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
+// Even a short row costs about as much as a cache line of values.
+Index rows_per_task(Index columns) { return max<Index>(1, kValuesPerTask / max<Index>(columns, 16)); }
 
-// Rows that make a task worth handing to a thread.
-Index rows_per_task(Index columns) { return max<Index>(1, 65536 / max<Index>(columns, 16)); }
+template <class T>
+void scan_segment(const Scan& scan, QueryAccumulator<T>& queries, Index begin, Index end) {
+  switch (scan.method) {
+    case Method::stream:
+      for (Index j = begin; j < end; ++j)
+        for (Index q = 0; q < queries.count; ++q) queries.refine(q, j);
+      return;
+    case Method::direct:
+      return scan_float_tiles<T, true>(scan, queries, begin, end);
+    case Method::dense:
+      return scan_float_tiles<T, false>(scan, queries, begin, end);
+    case Method::bytes:
+      return scan_byte_tiles(scan, queries, begin, end);
+    case Method::projected:
+      return ProjectedScreen<T>(scan, queries).run(begin, end);
+    case Method::quantised:
+      return QuantisedScreen<T>(scan, queries).run(begin, end);
+  }
+}
 
 template <class T>
 void scan_as(const Scan& scan, int threads) {
@@ -16,16 +35,9 @@ void scan_as(const Scan& scan, int threads) {
   parallel_for(blocks * scan.segments, threads, [&](Index task, int) {
     const Index first = task % blocks * scan.block, segment = task / blocks;
     const Index begin = scan.y.rows * segment / scan.segments, end = scan.y.rows * (segment + 1) / scan.segments;
-    Ledger<T> ledger(scan, first, min(scan.block, scan.x.rows - first), segment);
-    if (scan.method == Method::stream) {
-      for (Index j = begin; j < end; ++j)
-        for (Index q = 0; q < ledger.count; ++q) ledger.refine(q, j);
-    } else if (scan.method == Method::screen) {
-      Screen<T>(scan, ledger).run(begin, end);
-    } else {
-      DenseScan<T>(scan, ledger).run(begin, end);
-    }
-    ledger.refine_waiting();
+    QueryAccumulator<T> queries(scan, first, min(scan.block, scan.x.rows - first), segment);
+    scan_segment(scan, queries, begin, end);
+    queries.refine_waiting();
   });
 }
 
@@ -35,10 +47,10 @@ void scan(const Scan& scan, int threads) {
 
 template <class T>
 void product_as(const Matrix& left, const T* centre, const Matrix& right, T* out, double* norms, int threads) {
-  constexpr Index P = kPanel<T>, kWidest = 512;
+  constexpr Index P = kPanel<T>;
   const Index height = left.rows > 32 * kTallestTile ? 4 * kTallestTile : kTallestTile / 2;
-  for (Index column = 0; column < right.rows; column += kWidest) {
-    const Index width = min(kWidest, right.rows - column);
+  for (Index column = 0; column < right.rows; column += kWidestPacking) {
+    const Index width = min(kWidestPacking, right.rows - column);
     Packed<T> packed(width, right.columns);
     parallel_for(packed.panels, threads, [&](Index panel, int) {
       packed.fill(panel, right, column + panel * P, min(P, width - panel * P), nullptr);
@@ -52,7 +64,7 @@ void product_as(const Matrix& left, const T* centre, const Matrix& right, T* out
           for (Index r = 0; r < rows; ++r)
             convert(tile + r * P, out + (first + r) * right.rows + column + panel * P, min(P, width - panel * P));
         });
-        if (norms) convert(multiplier.norms, norms + first, rows);
+        convert(multiplier.norms, norms + first, rows);
       }
     });
   }
@@ -64,6 +76,34 @@ void product(const Matrix& left, const void* centre, const Matrix& right, void* 
   product_as(left, static_cast<const float*>(centre), right, static_cast<float*>(out), norms, threads);
 }
 
+void byte_product(const Matrix& left, const Matrix& right, float* out, int threads) {
+  constexpr Index P = kBytePanel, height = ByteMultiplier::kHeight;
+  const PackedBytes packed(right, 0, right.rows);
+  parallel_for(ceil_div(left.rows, height), threads, [&](Index task, int) {
+    const Index first = task * height, rows = min(height, left.rows - first);
+    ByteMultiplier(packed).run(left, first, rows, [&](Index panel, const std::uint32_t* tile) {
+      const auto* dots = reinterpret_cast<const std::int32_t*>(tile);
+      for (Index r = 0; r < rows; ++r)
+        convert(dots + r * P, out + (first + r) * right.rows + panel * P, min(P, right.rows - panel * P));
+    });
+  });
+}
+
+int integer_speedup() {
+  return with_dot([](auto dot) { return std::is_same_v<decltype(dot), PortableDot> ? 0 : decltype(dot)::kValues; });
+}
+
+void quantise(const Matrix& rows, const Matrix& centre, const RoundedRows& out, int threads) {
+  const Index step = rows_per_task(rows.columns);
+  parallel_for(ceil_div(rows.rows, step), threads, [&](Index task, int) {
+    Memory memory;
+    float* centred = reserve<float>(memory, rows.columns);
+    for (Index row = task * step; row < min(rows.rows, (task + 1) * step); ++row)
+      centre.dtype == DType::f64 ? quantise_row(rows, row, static_cast<const double*>(centre.data), centred, out)
+                                 : quantise_row(rows, row, static_cast<const float*>(centre.data), centred, out);
+  });
+}
+
 void grouped_distances(const Matrix& x, const Matrix& y, double* out, int threads) {
   const Index group = y.rows / x.rows, step = rows_per_task(x.columns);
   const auto distance = x.dtype == DType::f64 ? squared_distance<double> : squared_distance<float>;
@@ -72,8 +112,8 @@ void grouped_distances(const Matrix& x, const Matrix& y, double* out, int thread
   });
 }
 
-void pull(const Matrix& x, const Matrix& y, Index runs, const Index* i, const Index* starts, const Index* j,
-          const double* weight, double* out, int threads) {
+void weighted_displacement(const Matrix& x, const Matrix& y, Index runs, const Index* i, const Index* starts,
+                           const Index* j, const double* weight, double* out, int threads) {
   const Index step = ceil_div(rows_per_task(x.columns), 4);
   parallel_for(ceil_div(runs, step), threads, [&](Index task, int) {
     constexpr Index kPiece = 1024;
@@ -112,6 +152,7 @@ void checksums(const Matrix& y, const std::uint32_t* keys, std::uint64_t* out, i
 
 }  // namespace
 
-extern const ParzenKernels kParzen{scan, product, grouped_distances, pull, checksums};
+extern const ParzenKernels kParzen{scan,     product,           byte_product,          integer_speedup,
+                                   quantise, grouped_distances, weighted_displacement, checksums};
 
 }  // namespace lf::LF_ISA

@@ -14,9 +14,6 @@ constexpr int kStack = 8;
 #else
 constexpr int kStack = 6;
 #endif
-// A sum runs over this many terms before it joins the total. The rounding bounds in Python rely on it.
-constexpr Index kSlice = 256;
-constexpr Index kTallestTile = 240;
 
 // sum[r] += left[r] . panel, or with Differences the squared distance between them.
 template <bool Differences, class T>

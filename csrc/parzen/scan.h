@@ -1,71 +1,107 @@
-// The Parzen loops, as lapgan_fast/parzen/cpu.py calls them.
-//
-// Query i and sample j give, for each bandwidth s, the term c[j] - a[s, i] * b[j] * |x[i] - y[j]|^2.
+// The Parzen loops, as bind.cpp calls them once it has checked their arguments.
 #pragma once
 
-#include "runtime.h"
+#include "parzen/soundness.h"
+#include "parzen/tuning.h"
 
 namespace lf {
 
-// Strides count elements. Only the right factor of a product may have a column stride other than one.
+// Strides count elements. Only the right factor of a float product may have a column stride other than one.
 struct Matrix {
-  const void* data;
+  void* data;
   DType dtype;
   Index rows, columns, row_stride, column_stride;
 };
 
-// In the order of Method in lapgan_fast/parzen/plan.py.
-enum class Method : int { stream, direct, dense, screen };
+// Method in lapgan_fast/parzen/jobs.py says what each does.
+enum class Method { stream, direct, dense, bytes, projected, quantised };
 
-// Codes for the screen: see lapgan_fast/parzen/bound.py.
-constexpr int kHead = 32;
-struct Codes {
-  const float *head, *tail, *norm;
+// See ProjectionBound in lapgan_fast/parzen/bounds.py.
+struct ProjectedCodes {
+  const float *head, *tail, *norm;  // [n, kHead], [n, tail_width] and [n]
+  Index tail_width;
 };
 
+// See QuantisationBound there.
+struct QuantisedCodes {
+  Matrix bytes;               // [n, D]
+  const float *scale, *norm;  // each [n]
+};
+
+// A centred row is within `error` of scale * (bytes - kByteZero), whose squared norm is `norm`.
+constexpr int kByteZero = 128;
+struct RoundedRows {
+  Matrix bytes;                  // [n, D]
+  double *scale, *norm, *error;  // each [n]
+};
+
+// With n the sum of two centred squared norms, a product's distance d is surely within worst * n of the truth. It
+// is trusted where precision * (likely * n - relative * d) <= budget.
+struct Trust {
+  double worst, likely, relative, budget;
+};
+
+// The index in a heap's places that no sample has filled.
+constexpr Index kNoNeighbour = Index{1} << 62;
+
+// Refined pairs, in any order. The count goes on past the capacity, but those pairs are not stored.
+struct PairList {
+  Index *count, capacity;
+  Index* index;  // query * samples + sample
+  double* distance;
+};
+
+// Query i and sample j give, for each bandwidth s, the term
+//   log_weight[j] - query_precision[s, i] * sample_precision[j] * |x[i] - y[j]|^2.
 // The type of x, float32 or float64, is that of the arithmetic, the centre and the tile.
 struct Scan {
-  Method method;
   Matrix x, y;
   Index sigmas;
-  const double *a, *floor;  // [sigmas, queries]; floor is a lower bound of the largest term
-  const double *b, *c;      // [samples], with b <= 1 and c <= 0; both or neither
-  const Index* skip;        // [queries] or null: a sample to leave out
-  double window;            // Terms this far below a query's largest are dropped.
+  const double* query_precision;                // [sigmas, queries]
+  const double *sample_precision, *log_weight;  // [samples], at most 1 and at most 0; both or neither
+  const Index* left_out;                        // [queries] or null: a sample that each query ignores
+  const double* floor;                          // [sigmas, queries]: a lower bound of the largest term
+  double window;                                // Terms this far below a query's largest are dropped.
+  Index block, segments;  // A task is one block of queries against one of the equal segments of the samples.
 
-  // With n = |x - centre|^2 + |y - centre|^2, a product's distance d is surely within worst * n of the truth,
-  // and is trusted where a * b * (likely * n - relative * d) <= budget.
+  // Each method reads only its own fields.
+  Method method;
+  Trust trust;
   const void* centre;
-  double worst, likely, relative, budget;
-  Codes x_codes, y_codes;
-  Index tail;
+  Matrix x_bytes;
+  ProjectedCodes x_projected, y_projected;
+  QuantisedCodes x_quantised, y_quantised;
 
-  // A task is one block of queries against one of the equal segments of the samples.
-  Index block, segments;
-
-  // One kind of result. Sums: peak and sum [segments, sigmas, queries], filled with -inf and 0.
-  double *peak, *sum;
-  // Neighbours: heaps [segments, queries, neighbours] of distance and index, filled with their largest values.
+  // Sums: peak and total [segments, sigmas, queries].
+  double *peak, *total;
+  // Or neighbours: heaps [segments, queries, neighbours] of distance and index.
   Index neighbours;
   double* distance;
   Index* index;
-  // Pairs, where floor is the largest term itself. Refined ones are appended, in any order, to distance and to
-  // index (as query * samples + sample). Trusted ones go in the tile [samples, queries], the rest of it infinite.
-  Index* pairs;
+  // Or neither, and then the floor is the largest term itself, and trusted distances go in the tile
+  // [samples, queries]. The rest of the tile is infinite.
   void* tile;
+  // Gets the refined pairs that may matter, unless its count is null.
+  PairList pairs;
 
   bool* not_finite;  // Set when a distance is.
 };
 
 struct ParzenKernels {
   void (*scan)(const Scan& scan, int threads);
-  // out = (left - centre) @ right^T, in the type of `right`. norms gets |left - centre|^2. Both may be null.
+  // out = (left - centre) @ right^T, in the type of `right`. norms gets |left - centre|^2. The centre may be null.
   void (*product)(const Matrix& left, const void* centre, const Matrix& right, void* out, double* norms, int threads);
+  // out = (left - kByteZero) @ (right - kByteZero)^T for bytes, exact until it is rounded to float32.
+  void (*byte_product)(const Matrix& left, const Matrix& right, float* out, int threads);
+  // How many times faster than float32's the integer products are, or zero if the CPU has no instruction for them.
+  int (*integer_speedup)();
+  // The centre is one row, of float32 or float64.
+  void (*quantise)(const Matrix& rows, const Matrix& centre, const RoundedRows& out, int threads);
   // out[i, j] = |x[i] - y[i * group + j]|^2 for j < group.
   void (*grouped_distances)(const Matrix& x, const Matrix& y, double* out, int threads);
   // out[r] = sum of weight[p] * (y[j[p]] - x[i[r]]) over starts[r] <= p < starts[r + 1], in float64.
-  void (*pull)(const Matrix& x, const Matrix& y, Index runs, const Index* i, const Index* starts, const Index* j,
-               const double* weight, double* out, int threads);
+  void (*weighted_displacement)(const Matrix& x, const Matrix& y, Index runs, const Index* i, const Index* starts,
+                                const Index* j, const double* weight, double* out, int threads);
   // out[j] = sum over k of keys[k] * (the k-th 32-bit word of y[j]), wrapping around. A last word is padded with zeros.
   void (*checksums)(const Matrix& y, const std::uint32_t* keys, std::uint64_t* out, int threads);
 };

@@ -10,7 +10,7 @@ from torch import Tensor
 from lapgan_fast import dispatch
 from lapgan_fast.data.images import spread_indices
 from lapgan_fast.parzen import inputs
-from lapgan_fast.parzen.estimator import nearest
+from lapgan_fast.parzen.functions import nearest
 from lapgan_fast.parzen.inputs import Array
 from lapgan_fast.parzen.terms import Neighbours, closest
 from lapgan_fast.pixels import on_one_scale

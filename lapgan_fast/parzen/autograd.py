@@ -13,161 +13,209 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from lapgan_fast import dispatch
-from lapgan_fast.parzen import moments
-from lapgan_fast.parzen.engine import Engine, Queries
-from lapgan_fast.parzen.preparation import engine_for
+from lapgan_fast.parzen import engine, moments, preparation
+from lapgan_fast.parzen.engine import Sums
+from lapgan_fast.parzen.moments import Inputs
 from lapgan_fast.parzen.terms import Neighbours, Partial, Terms
 
 
 @dataclass
-class _Call:
-    """What forward leaves for backward. It holds bare tensors, which torch.func's wrappers would hide."""
+class _Pass:
+    """The options of a sum, and what it leaves for backward. It holds bare tensors, not torch.func's wrappers."""
 
     tol: float
-    with_pull: bool
-    forced: str
-    preparation: int
-    state: tuple[Engine, Queries, Tensor] = field(init=False)
+    with_displacement: bool
+    backend_override: str
+    preparation_number: int
+    will_differentiate: bool = False
+    sums: Sums = field(init=False)
+
+    def plan(self, x: Tensor, y: Tensor, terms: Terms) -> engine.Call:
+        samples, prepared = preparation.lookup(y, x.device, self.backend_override, self.preparation_number)
+        bare_terms = Terms._make(None if values is None else values.detach() for values in terms)
+        return engine.plan_call(samples, prepared, x, bare_terms, self.tol)
 
     @dispatch.without_autocast
-    def forward(self, x: Tensor, y: Tensor, *fields: Any) -> list[Tensor]:
-        engine = engine_for(y, self.forced, self.preparation)
-        terms = Terms(*(None if values is None else values.detach() for values in fields))  # type: ignore[arg-type]
-        queries, (peak, total, _) = engine.sums(x, terms, self.tol)
-        self.state = (engine, queries, peak.detach())
-        return [peak, *moments.posterior(*self.state)] if self.with_pull else [peak, total]
+    def forward(self, x: Tensor, y: Tensor, terms: Terms) -> list[Tensor]:
+        sums = engine.sums(self.plan(x, y, terms), keep_pairs=self.will_differentiate or self.with_displacement)
+        # Outputs get a reference to this object, so it must hold other tensors, or neither would ever be freed.
+        self.sums = sums._replace(peak=sums.peak.detach(), total=sums.total.detach())
+        return [sums.peak, *moments.posterior(sums)] if self.with_displacement else [sums.peak, sums.total]
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(call.forward(*tensors))
+    def forward(state: _Pass, x: Tensor, y: Tensor, *terms: Any) -> tuple[Tensor, ...]:
+        return tuple(state.forward(x, y, Terms(*terms)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.call = inputs[0]
-        ctx.save_for_backward(*inputs[1:6])
-        ctx.mark_non_differentiable(output[0])
+        ctx.state, *differentiable, _left_out = inputs
+        ctx.save_for_backward(*differentiable)
+        peak, *_ = output
+        ctx.mark_non_differentiable(peak)
 
     @staticmethod
     @functools.partial(dispatch.profiled, name="parzen_backward")
-    def backward(ctx: Any, _: Tensor, of_total: Tensor, of_pull: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        return (
-            None,
-            *dispatch.untraced(_Gradient.apply)(
-                ctx.call, ctx.needs_input_grad[1:6], *ctx.saved_tensors, of_total, of_pull
-            ),
-            None,
-        )
+    def backward(
+        ctx: Any, _grad_peak: Tensor, grad_total: Tensor, grad_displacement: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
+        _state, *needed, _left_out = ctx.needs_input_grad
+        apply = dispatch.untraced(_Gradient.apply)
+        return None, *apply(ctx.state, Inputs(*needed), grad_total, grad_displacement, *ctx.saved_tensors), None
 
 
-# For x, y, a, b, c and the gradients of the total and the pull: the dimension that a pair indexes, and by i or j.
-_INDEXING = ((0, "i"), (0, "j"), (1, "i"), (0, "j"), (0, "j"), (1, "i"), (0, "i"))
+# The tensors that _Gradient takes, in order. For each, the dimension that a pair indexes, and by which of its sides.
+_INDEXING = {
+    "grad_total": (1, "query"),
+    "grad_displacement": (0, "query"),
+    "x": (0, "query"),
+    "y": (0, "sample"),
+    "query_precision": (1, "query"),
+    "sample_precision": (0, "sample"),
+    "log_weight": (0, "sample"),
+}
 
 
-def _pair_gradients(peak: Tensor, wanted: Sequence[int], gathered: dict[int, Tensor]) -> dict[int, Tensor]:
-    """The plain formula of what _Gradient computes, for each pair alone. Keys are positions in _INDEXING."""
+def _pair_gradients(peak: Tensor, wanted: Sequence[str], gathered: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The plain formula of what _Gradient computes, for each pair alone."""
 
-    def outcome(variables: dict[int, Tensor]) -> Tensor:
-        known: dict[int, Any] = dict.fromkeys(range(7)) | gathered | variables
-        x, y, a, b, c, of_total, of_pull = known.values()
-        distance = (y - x).square().sum(1)
-        shares = (-a * distance - peak if b is None else c - a * (b * distance) - peak).exp()
-        return (shares * (of_total if of_pull is None else of_total + (of_pull * (y - x)).sum(1))).sum()
+    def outcome(variables: dict[str, Tensor]) -> Tensor:
+        known = gathered | variables
+        difference = known["y"] - known["x"]
+        distance = difference.square().sum(1)
+        terms = known.get("log_weight", 0) - known["query_precision"] * (known.get("sample_precision", 1) * distance)
+        grad_shares = known["grad_total"]
+        if "grad_displacement" in known:
+            grad_shares = grad_shares + (known["grad_displacement"] * difference).sum(1)
+        return ((terms - peak).exp() * grad_shares).sum()
 
-    return torch.func.grad(outcome)({position: gathered[position] for position in wanted})
+    return torch.func.grad(outcome)({name: gathered[name] for name in wanted})
+
+
+def _gathered(tensors: dict[str, Tensor], pairs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The entries of each pair, in float64 on the queries' device."""
+    gathered = {}
+    for name, tensor in tensors.items():
+        dimension, side = _INDEXING[name]
+        entries = tensor.index_select(dimension, pairs[side].to(tensor.device))
+        gathered[name] = entries.to(pairs[side].device, torch.float64)
+    return gathered
+
+
+def _named(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in zip(names, tensors) if tensor is not None}
 
 
 class _Gradient(torch.autograd.Function):
     @staticmethod
     @dispatch.without_autocast
-    def forward(call: _Call, needed: Sequence[bool], *tensors: Any) -> tuple[Tensor | None, ...]:
-        return tuple(moments.gradients(*call.state, tensors[5], tensors[6], needed))
+    def forward(
+        state: _Pass, needed: Inputs[bool], grad_total: Tensor, grad_displacement: Tensor | None, *_inputs: Any
+    ) -> tuple[Tensor | None, ...]:
+        return tuple(moments.gradients(state.sums, grad_total, grad_displacement, needed))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.call = inputs[0]
-        ctx.save_for_backward(*inputs[2:])
+        ctx.state, _needed, *tensors = inputs
+        ctx.save_for_backward(*tensors)
 
     @staticmethod
     @dispatch.without_autocast
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = {position: tensor for position, tensor in enumerate(ctx.saved_tensors) if tensor is not None}
-        given = {position: seed for position, seed in enumerate(seeds) if seed is not None}
-        needed = [position for position in inputs if ctx.needs_input_grad[2 + position]]
-        results = {position: torch.zeros_like(inputs[position], dtype=torch.float64) for position in needed}
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, seeds = _named([*_INDEXING], ctx.saved_tensors), _named(Inputs._fields, grad_outputs)
+        _state, _needed, *needs = ctx.needs_input_grad
+        needed = [name for name, need in zip(_INDEXING, needs) if need]
+        results = {name: torch.zeros_like(inputs[name], dtype=torch.float64) for name in needed}
         with torch._C._DisableFuncTorch(), torch.no_grad():
-            pieces = list(moments.listed_pairs(*ctx.call.state))
+            pieces = list(moments.listed_pairs(ctx.state.sums))
         for i, j in pieces:
-            index = [(dimension, i if name == "i" else j) for dimension, name in _INDEXING]
-            gathered, gathered_seeds = (
-                {position: tensor.index_select(*index[position]).double() for position, tensor in tensors.items()}
-                for tensors in (inputs, given)
-            )
-            formula = functools.partial(_pair_gradients, ctx.call.state[2][:, i], list(given))
-            (found,) = torch.func.vjp(formula, gathered)[1](gathered_seeds)
-            for position in needed:
+            pairs = {"query": i, "sample": j}
+            formula = functools.partial(_pair_gradients, ctx.state.sums.peak[:, i], list(seeds))
+            _, pull_back = torch.func.vjp(formula, _gathered(inputs, pairs))[:2]
+            (found,) = pull_back(_gathered(seeds, pairs))
+            for name, result in results.items():
+                dimension, side = _INDEXING[name]
+                added = found[name].movedim(dimension, 0).to(result.device)
                 # On a GPU, index_add_ would use atomics, and its bits would vary.
-                dimension, rows = index[position]
-                added = found[position].movedim(dimension, 0)
-                results[position].movedim(dimension, 0).index_put_((rows,), added, accumulate=True)
-        return None, None, *(results[p].to(inputs[p].dtype) if p in results else None for p in range(7))
+                result.movedim(dimension, 0).index_put_((pairs[side].to(result.device),), added, accumulate=True)
+        return None, None, *(results[name].to(inputs[name].dtype) if name in results else None for name in _INDEXING)
 
 
 def parzen_sum(
-    x: Tensor, y: Tensor, terms: Terms, tol: float, with_pull: bool, forced: str, preparation: int
+    x: Tensor, y: Tensor, terms: Terms, tol: float, with_displacement: bool, backend_override: str, number: int
 ) -> Partial:
-    """The differentiable sum over samples y [N, D], for queries x [M, D]."""
-    if not dispatch.transforming() and (is_compiling() or not dispatch.has_memory([x, y])):
-        return Partial(*torch.ops.lapgan_fast.parzen_sum(x, y, *terms, tol, with_pull, forced, preparation))
-    return Partial(*dispatch.untraced(_Sum.apply)(_Call(tol, with_pull, forced, preparation), x, y, *terms))
+    """The differentiable sum over samples y [N, D], for queries x [M, D]. `number` is that of a Preparation."""
+    options = (tol, with_displacement, backend_override, number)
+    if not dispatch.transforming():
+        if is_compiling() or not dispatch.has_memory([x, y]):
+            return Partial(*torch.ops.lapgan_fast.parzen_sum(x, y, *terms, *options))
+        if not dispatch.wants_gradient([x, y, *terms]):
+            return Partial(*_Pass(*options).forward(x, y, terms))
+    return Partial(*dispatch.untraced(_Sum.apply)(_Pass(*options, will_differentiate=True), x, y, *terms))
 
 
-def nearest(x: Tensor, y: Tensor, k: int, skip: Tensor | None, forced: str, preparation: int) -> Neighbours:
-    return Neighbours(*torch.ops.lapgan_fast.nearest(x.detach(), y.detach(), k, skip, forced, preparation))
+def nearest(x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend_override: str, number: int) -> Neighbours:
+    return Neighbours(*torch.ops.lapgan_fast.nearest(x.detach(), y.detach(), k, left_out, backend_override, number))
 
 
-_TENSORS = "Tensor x, Tensor y, Tensor a, Tensor? b, Tensor? c, Tensor? skip"
-_OPTIONS = "float tol, bool with_pull, str backend, int preparation"
+# A registered op takes no tuples, so the terms come as tensors and the options as plain values.
+_TENSORS = "Tensor x, Tensor y, Tensor query_precision, Tensor? sample_precision, Tensor? log_weight, Tensor? left_out"
+_OPTIONS = "float tol, bool with_displacement, str backend, int preparation"
+
+
+def _unpacked(arguments: Sequence[Any]) -> tuple[Tensor, Tensor, Terms, _Pass]:
+    x, y, *terms, tol, with_displacement, backend_override, number = arguments
+    return x, y, Terms(*terms), _Pass(tol, with_displacement, backend_override, number)
 
 
 def _sum_op(*arguments: Any) -> list[Tensor]:
     dispatch.refuse_forward_mode()
-    return _Call(*arguments[6:]).forward(*arguments[:6])
+    x, y, terms, state = _unpacked(arguments)
+    return state.forward(x, y, terms)
 
 
-def _sum_shapes(x: Tensor, y: Tensor, a: Tensor, *others: Any) -> list[Tensor]:
-    return [a.new_empty(shape) for shape in [a.shape, a.shape, x.shape][: 3 if others[4] else 2]]
+def _sum_shapes(*arguments: Any) -> list[Tensor]:
+    x, _, terms, state = _unpacked(arguments)
+    shapes = 2 * [terms.query_precision.shape] + ([x.shape] if state.with_displacement else [])
+    return [terms.query_precision.new_empty(shape) for shape in shapes]
 
 
 def _sum_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.options = inputs[6:]
-    ctx.save_for_backward(*inputs[:6], output[0])
-    ctx.mark_non_differentiable(output[0])
+    x, y, terms, state = _unpacked(inputs)
+    peak, total, _ = Partial(*output)
+    ctx.options = (state.tol, state.with_displacement, state.backend_override, state.preparation_number)
+    ctx.save_for_backward(peak, total, x, y, *terms)
+    ctx.mark_non_differentiable(peak)
 
 
-def _sum_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    *tensors, peak = ctx.saved_tensors
-    needed, of_pull = ctx.needs_input_grad[:5], gradients[2] if len(gradients) > 2 else None
-    found = iter(torch.ops.lapgan_fast.parzen_gradients(*tensors, *ctx.options, peak, gradients[1], of_pull, needed))
+def _sum_backward(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
+    grad, needed = Partial(*grad_outputs), ctx.needs_input_grad[: len(Inputs._fields)]
+    operands = (needed, grad.total, grad.displacement, *ctx.saved_tensors, *ctx.options)
+    found = iter(torch.ops.lapgan_fast.parzen_gradients(*operands))
     return tuple(next(found) if need else None for need in ctx.needs_input_grad)
 
 
 @dispatch.without_autocast
-def _gradients_op(x: Tensor, y: Tensor, *others: Any) -> list[Tensor]:
-    tol, _, forced, preparation, peak, of_total, of_pull, needed = others[4:]
-    engine = engine_for(y, forced, preparation)
-    found = moments.gradients(engine, engine.plan(x, Terms(*others[:4]), tol), peak, of_total, of_pull, needed)
+def _gradients_op(
+    needed: list[bool], grad_total: Tensor, grad_displacement: Tensor | None, peak: Tensor, total: Tensor, *others: Any
+) -> list[Tensor]:
+    x, y, terms, state = _unpacked(others)
+    sums = Sums(state.plan(x, y, terms), peak, total, pairs=None)
+    found = moments.gradients(sums, grad_total, grad_displacement, Inputs(*needed))
     return [gradient for gradient in found if gradient is not None]
 
 
-def _gradients_shapes(*arguments: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor, need in zip(arguments, arguments[-1]) if need]
+def _gradients_shapes(
+    needed: list[bool], grad_total: Tensor, grad_displacement: Tensor | None, peak: Tensor, total: Tensor, *others: Any
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, need in zip(others, needed) if need]
 
 
 @dispatch.without_autocast
-def _nearest_op(x: Tensor, y: Tensor, k: int, skip: Tensor | None, forced: str, preparation: int) -> list[Tensor]:
-    return list(engine_for(y, forced, preparation).nearest(x, k, skip))
+def _nearest_op(x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend: str, number: int) -> list[Tensor]:
+    samples, prepared = preparation.lookup(y, x.device, backend, number)
+    return list(engine.nearest(samples, prepared, x, k, left_out))
 
 
 def _nearest_shapes(x: Tensor, y: Tensor, k: int, *others: Any) -> list[Tensor]:
@@ -183,14 +231,14 @@ dispatch.register(
     synchronises=True,
 )
 dispatch.register(
-    f"parzen_gradients({_TENSORS}, {_OPTIONS}, Tensor peak, Tensor of_total, Tensor? of_pull, "
-    "bool[] needed) -> Tensor[]",
+    "parzen_gradients(bool[] needed, Tensor grad_total, Tensor? grad_displacement, Tensor peak, Tensor total, "
+    f"{_TENSORS}, {_OPTIONS}) -> Tensor[]",
     _gradients_op,
     _gradients_shapes,
     synchronises=True,
 )
 dispatch.register(
-    "nearest(Tensor x, Tensor y, int k, Tensor? skip, str backend, int preparation) -> Tensor[]",
+    "nearest(Tensor x, Tensor y, int k, Tensor? left_out, str backend, int preparation) -> Tensor[]",
     _nearest_op,
     _nearest_shapes,
     synchronises=True,

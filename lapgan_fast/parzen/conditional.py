@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lapgan_fast import checks, dispatch
 from lapgan_fast.backends import choice
-from lapgan_fast.parzen import inputs
-from lapgan_fast.parzen.engine import kernels_for
+from lapgan_fast.parzen import inputs, soundness
+from lapgan_fast.parzen.backend import backend_for
 from lapgan_fast.parzen.estimator import HALF_LOG_TWO_PI
 from lapgan_fast.parzen.inputs import Array, Sigma
 from lapgan_fast.parzen.terms import Partial
@@ -35,7 +35,7 @@ def parzen_conditional(
         raise ValueError(
             f"samples must be [{x.shape[0]}, N, ...], with N rows for each of x, not {list(samples.shape)}"
         )
-    inputs.check_match(x, samples, samples.shape[2:])
+    inputs.check_match(x, samples, samples.shape[2:], samples.device)
     queries, count = samples.shape[:2]
     if dim is not None and not 0 <= dim < math.inf:
         raise ValueError(f"dim must be finite and not negative, not {dim}")
@@ -44,15 +44,17 @@ def parzen_conditional(
         log_weights = inputs.log_weights(log_weights, [(count,), (1, count), (queries, count)], x.device)
         checks.require((log_weights.amax(-1) > -torch.inf).all(), "log_weights gives every sample zero weight")
     # Unequal weights or widths let terms of large exponent tie with the dominant one.
-    wide = inputs.tolerance(tol, x, samples) < 1e-4 or log_weights is not None or sigma.shape[1] != 1
-    distance = squared_distances(x, samples, wide)
+    in_float64 = (
+        inputs.tolerance(tol, x, samples) < soundness.DEFAULT_TOL or log_weights is not None or sigma.shape[1] != 1
+    )
+    distance = squared_distances(x, samples, in_float64)
     return log_density(distance, sigma, math.prod(x.shape[1:]) if dim is None else dim, log_weights)
 
 
 def _log_sum_exp(terms: Tensor) -> Tensor:
     """The floor keeps exp off its slow path for results that underflow."""
     peak = terms.detach().amax(-1)
-    return Partial(peak, ordered_sum((terms - peak[..., None]).clamp_(min=-700).exp_(), -1)).log()
+    return Partial(peak, ordered_sum((terms - peak[..., None]).clamp_(min=soundness.LEAST_EXPONENT).exp_(), -1)).log()
 
 
 def log_density(distance: Tensor, sigma: Tensor, dimensions: float, log_weights: Tensor | None = None) -> Tensor:
@@ -68,28 +70,28 @@ def log_density(distance: Tensor, sigma: Tensor, dimensions: float, log_weights:
     return values.masked_fill(nan_rows, torch.nan)
 
 
-def squared_distances(x: Tensor, samples: Tensor, wide: bool = False) -> Tensor:
+def squared_distances(x: Tensor, samples: Tensor, in_float64: bool = False) -> Tensor:
     """[M, N] float64, differentiable, for x [M, ...] and samples [M, N, ...]."""
     x = inputs.rows(x)
-    arguments = (x, samples.reshape(*samples.shape[:2], x.shape[1]), wide, choice.forced)
+    arguments = (x, samples.reshape(*samples.shape[:2], x.shape[1]), in_float64, choice.forced)
     if not dispatch.transforming():
         return torch.ops.lapgan_fast.grouped_distances(*arguments)
     return dispatch.untraced(_Transformable.apply)(*arguments)
 
 
-def _compute(x: Tensor, samples: Tensor, wide: bool, forced: str) -> Tensor:
+def _compute(x: Tensor, samples: Tensor, in_float64: bool, backend_override: str) -> Tensor:
     dispatch.refuse_forward_mode()
     if not len(x):
         return _shapes(x, samples)
-    real = torch.float64 if wide or torch.float64 in (x.dtype, samples.dtype) else torch.float32
+    compute_dtype = torch.float64 if in_float64 or torch.float64 in (x.dtype, samples.dtype) else torch.float32
     y = samples.flatten(0, 1)
     y = y if y.stride(1) == 1 else y.contiguous()
-    distance = kernels_for(forced, x.device).grouped_distances(x.to(real).contiguous(), y)
+    distance = backend_for(backend_override, x.device).grouped_distances(x.to(compute_dtype).contiguous(), y)
     if not distance.sum().isfinite():
-        spoiled = ~x.isfinite().all(1, keepdim=True)
-        if (bad := ~distance.isfinite() & ~spoiled).any():
+        nonfinite_rows = ~x.isfinite().all(1, keepdim=True)
+        if (bad := ~distance.isfinite() & ~nonfinite_rows).any():
             raise ValueError(f"samples{bad.nonzero()[0].tolist()} has a value that is not finite, or far too large")
-        distance.masked_fill_(spoiled, torch.nan)
+        distance.masked_fill_(nonfinite_rows, torch.nan)
     return distance
 
 
@@ -107,16 +109,16 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, samples = ctx.saved_tensors
-        real = torch.promote_types(torch.promote_types(x.dtype, samples.dtype), torch.float32)
+        compute_dtype = torch.promote_types(torch.promote_types(x.dtype, samples.dtype), torch.float32)
         nan_rows = ~x.isfinite().all(1, keepdim=True)
-        differences = samples - x.to(real).masked_fill(nan_rows, 0)[:, None]
-        grad_samples = (2 * gradient).to(real)[..., None] * differences
+        differences = samples - x.to(compute_dtype).masked_fill(nan_rows, 0)[:, None]
+        grad_samples = (2 * gradient).to(compute_dtype)[..., None] * differences
         grad_x = -ordered_sum(grad_samples, 1).masked_fill(nan_rows, torch.nan)
         return grad_x.to(x.dtype), grad_samples.to(samples.dtype), None, None
 
 
 dispatch.register(
-    "grouped_distances(Tensor x, Tensor samples, bool wide, str backend) -> Tensor",
+    "grouped_distances(Tensor x, Tensor samples, bool in_float64, str backend) -> Tensor",
     _compute,
     _shapes,
     _Transformable.setup_context,

@@ -3,9 +3,9 @@
 import math
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,41 +14,116 @@ from torch.compiler import is_compiling
 
 from lapgan_fast import dispatch, files
 from lapgan_fast.checks import require
+from lapgan_fast.parzen import soundness
+
+
+class SupportsArray(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
 
 Array = Tensor | np.ndarray
-Sigma = float | Array
+# Also nested lists of numbers, and whatever NumPy can convert, such as a DataFrame.
+ArrayLike = Array | Sequence[Any] | SupportsArray
+Sigma = float | ArrayLike
 
-_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8)
+_NATIVE_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8)
 _CHUNK_VALUES = 2**24
+_LEAST_SIGMA, _MOST_SIGMA = 1e-100, 1e100
+_LARGEST_EXACT_INTEGER = 2**53
 
 
-def tensor(values: Array, name: str) -> Tensor:
-    """The same memory wherever torch can address it, so a memory map stays on disk."""
-    if isinstance(values, np.ndarray) and is_compiling():
-        values = torch.from_numpy(values)
-    elif isinstance(values, np.ndarray):
-        if not values.dtype.isnative or any(stride < 0 or stride % values.itemsize for stride in values.strides):
-            values = values.astype(values.dtype.newbyteorder("="), order="C")
-        with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which we never write
-            values = torch.from_numpy(values)
+def tensor(values: ArrayLike, name: str) -> Tensor:
+    """Floats or uint8 [count, ...]. The same memory wherever torch can address it, so a memory map stays on disk."""
     if not isinstance(values, Tensor):
-        raise TypeError(f"{name} must be a tensor or a NumPy array, not {type(values).__name__}")
-    if values.dtype not in _TYPES:
-        raise TypeError(f"{name} must be floating point or uint8, not {values.dtype}")
+        values = _from_numpy(values, name)
+    if values.dtype not in _NATIVE_TYPES:
+        values = _integers_as_floats(values, name)
     if values.ndim == 0 or 0 in values.shape[1:]:
         raise ValueError(f"{name} must be [count, ...] with at least one value in a row, not {list(values.shape)}")
     return values
 
 
+def _from_numpy(values: Any, name: str) -> Tensor:
+    if is_compiling():
+        return torch.from_numpy(values) if isinstance(values, np.ndarray) else torch.tensor(values, dtype=torch.float64)
+    array = values if isinstance(values, np.ndarray) else _as_array(values, name)
+    if array.dtype.kind not in "buif":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which we never write
+        return torch.from_numpy(array)
+
+
+def _as_array(values: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        # A DataFrame whose columns differ in kind gives Python objects.
+        return array.astype(np.float64) if array.dtype == object and array.ndim else array
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must hold numbers, in rows of one shape ({error})") from error
+
+
+def _integers_as_floats(values: Tensor, name: str) -> Tensor:
+    """In the narrower type that holds them exactly."""
+    if values.is_complex() or values.is_floating_point():
+        raise TypeError(f"{name} must hold integers, or floats of 16 to 64 bits, not {values.dtype}")
+    if values.element_size() <= 2:
+        return values.float()
+    floats = values.double()
+    require((floats.abs() < _LARGEST_EXACT_INTEGER).all(), f"{name} has integers too large for float64 to hold exactly")
+    return floats
+
+
 def rows(values: Tensor) -> Tensor:
-    return values.reshape(values.shape[0], math.prod(values.shape[1:]))
+    return values if values.ndim == 2 else values.reshape(values.shape[0], math.prod(values.shape[1:]))
 
 
-def is_one_array(samples: Array | Iterable[Array]) -> bool:
-    return isinstance(samples, (Tensor, np.ndarray)) or not isinstance(samples, Iterable)
+def _is_array(values: Any) -> bool:
+    return isinstance(values, (Tensor, np.ndarray)) or (hasattr(values, "__array__") and not np.isscalar(values))
 
 
-def copied(samples: Array) -> Tensor:
+def is_one_array(samples: Any) -> bool:
+    """Rather than chunks. A list is one array if it holds numbers or lists, and chunks if it holds arrays."""
+    if isinstance(samples, (list, tuple)):
+        return bool(samples) and not _is_array(samples[0])
+    return _is_array(samples) or not isinstance(samples, Iterable)
+
+
+class Columns:
+    """The names of the samples' columns, if they came as DataFrames.
+
+    Columns are matched by position, so the same ones in another order would silently give wrong distances.
+    """
+
+    def __init__(self, names: list[str] | None = None) -> None:
+        self.names = names
+
+    def check(self, values: Any, name: str) -> None:
+        if self.names is not None and (found := _column_names(values)) not in (None, self.names):
+            raise ValueError(f"{name} has the columns {found}, but the samples have {self.names}")
+
+    def noted(self, samples: Any) -> Any:
+        """The same samples. The names are taken from the first DataFrame among them, as it is read."""
+        if is_one_array(samples):
+            self.names = _column_names(samples)
+            return samples
+        chunks = map(self._noted_chunk, samples)
+        return list(chunks) if isinstance(samples, (list, tuple)) else chunks
+
+    def _noted_chunk(self, chunk: Any) -> Any:
+        self.check(chunk, "a chunk")
+        self.names = self.names or _column_names(chunk)
+        return chunk
+
+
+def _column_names(values: Any) -> list[str] | None:
+    if isinstance(values, (Tensor, np.ndarray)) or not hasattr(values, "columns"):
+        return None
+    return [str(column) for column in values.columns]
+
+
+def copied(samples: ArrayLike) -> Tensor:
     """A memory map may exceed memory, so its copy goes to a temporary file."""
     values = tensor(samples, "samples")
     if isinstance(samples, np.memmap):
@@ -57,7 +132,7 @@ def copied(samples: Array) -> Tensor:
 
 
 @dispatch.without_autocast
-def joined(samples: Array | Iterable[Array]) -> Tensor:
+def joined(samples: ArrayLike | Iterable[ArrayLike]) -> Tensor:
     """Chunks become one array: in memory if they are a list of tensors, and else in a temporary file."""
     if is_one_array(samples):
         return tensor(samples, "samples")  # type: ignore[arg-type]
@@ -66,7 +141,7 @@ def joined(samples: Array | Iterable[Array]) -> Tensor:
         return torch.cat([_like(chunks[0], chunk) for chunk in chunks])
     with tempfile.TemporaryFile() as file:
         model, count = None, 0
-        for given in samples:
+        for given in samples:  # type: ignore[union-attr]
             chunk = tensor(given, "a chunk of samples")
             if chunk.requires_grad:
                 raise ValueError("chunks of samples that need gradients must come as a list of tensors")
@@ -88,40 +163,45 @@ def _like(model: Tensor, chunk: Tensor) -> Tensor:
     return chunk
 
 
-def check_match(x: Tensor, samples: Tensor, shape: Any) -> None:
-    """`shape` is that of one sample."""
+def check_match(x: Tensor, samples: Tensor, shape: Any, device: torch.device) -> None:
+    """`shape` is that of one sample, and `device` is where the work is done."""
     if x.shape[1:] != shape:
         raise ValueError(f"a row of x has shape {list(x.shape[1:])}, but one of samples has {list(shape)}")
     if x.is_floating_point() != samples.is_floating_point():
-        raise TypeError(f"x is {x.dtype} but samples is {samples.dtype}; convert one, so that both have one scale")
-    if x.device != samples.device:
-        raise ValueError(f"x is on {x.device} but samples is on {samples.device}")
+        which = "samples" if x.is_floating_point() else "x"
+        raise TypeError(f"of x and samples, only {which} is uint8; convert one, so that both have one scale")
+    if x.device != device:
+        raise ValueError(f"x is on {x.device} but samples is on {device}")
 
 
 @dispatch.without_autocast
 def float64(values: Any, device: torch.device) -> Tensor:
     if isinstance(values, (list, tuple)) and any([isinstance(value, Tensor) for value in values]):
         return torch.stack([float64(value, device) for value in values])  # as_tensor would drop their gradients
+    if not isinstance(values, (Tensor, np.ndarray, int, float, list, tuple)) and _is_array(values):
+        values = np.array(values, np.float64)  # Torch would read a Series by its labels.
     return torch.as_tensor(values, dtype=torch.float64, device=device)
 
 
 def bandwidths(values: Any, device: torch.device, name: str) -> Tensor:
-    if isinstance(values, float) and not is_compiling() and 1e-100 <= values <= 1e100:  # No wait for the device.
-        return torch.full((), values, dtype=torch.float64, device=device)
+    if isinstance(values, (int, float)) and not is_compiling() and _LEAST_SIGMA <= values <= _MOST_SIGMA:
+        return torch.full((), float(values), dtype=torch.float64, device=device)  # It need not wait for the device.
     sigma = float64(values, device)
-    require(((sigma >= 1e-100) & (sigma <= 1e100)).all(), f"{name} must be positive and finite (1e-100 to 1e100)")
+    in_range = (sigma >= _LEAST_SIGMA) & (sigma <= _MOST_SIGMA)
+    require(in_range.all(), f"{name} must be positive and finite (1e-100 to 1e100)")
     return sigma
 
 
 def sigma(value: Sigma, queries: int, samples: int, device: torch.device) -> Tensor:
-    """[1, 1], [M, 1] or [1, N]."""
-    result = bandwidths(value, device, "sigma")
-    if result.ndim == 0:
-        return result.view(1, 1)
+    """[1, 1], [M, 1] or [1, N]. Further axes of one, as in [M, 1, 1, 1], are dropped."""
+    given = bandwidths(value, device, "sigma")
+    if given.ndim == 0:
+        return given.view(1, 1)
+    result = given.flatten(1) if given.ndim > 2 and all([size == 1 for size in given.shape[1:]]) else given
     if result.shape != (1, 1) and result.shape != (queries, 1) and result.shape != (1, samples):
         raise ValueError(
-            f"sigma must be a scalar, [{queries}, 1] (per query) or [1, {samples}] (per sample), "
-            f"not {list(result.shape)}"
+            f"sigma must be a scalar, [{queries}, 1, ...] (per query) or [1, {samples}] (per sample), "
+            f"not {list(given.shape)}"
         )
     return result
 
@@ -136,7 +216,7 @@ def log_weights(values: Any, shapes: list[tuple[int, ...]], device: torch.device
 
 def tolerance(tol: float | None, x: Tensor, samples: Tensor) -> float:
     if tol is None:
-        return 1e-12 if torch.float64 in (x.dtype, samples.dtype) else 1e-4
+        return soundness.DOUBLE_TOL if torch.float64 in (x.dtype, samples.dtype) else soundness.DEFAULT_TOL
     if not 0 <= tol <= 1:
         raise ValueError(f"tol must be between 0 and 1, not {tol}")
     return float(tol)

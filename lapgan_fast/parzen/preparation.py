@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from lapgan_fast import dispatch
-from lapgan_fast.parzen.engine import Engine, kernels_for
+from lapgan_fast.parzen import planner
+from lapgan_fast.parzen.backend import backend_for
+from lapgan_fast.parzen.planner import Prepared
+from lapgan_fast.parzen.samples import SampleSet
 
 
-class _Prepared(NamedTuple):
-    engine: Engine
-    form: tuple[Any, ...]  # the samples' shape, type and device, and the back end
-    place: tuple[Any, ...]  # their address, strides and version
+class _Kept(NamedTuple):
+    prepared: Prepared
+    form: tuple[Any, ...]  # the samples' shape, type and device, the queries' device, and the back end
+    place: tuple[Any, ...]  # the samples' address, strides and version
     keys: Tensor  # of the checksums
     checksums: Tensor  # [N]
 
@@ -30,45 +33,61 @@ class Preparation:
     def __init__(self, owns_samples: bool) -> None:
         self.number, self._owns_samples = id(self), owns_samples
         self._living[self.number] = self
-        self._last: _Prepared | None = None
+        self._kept: _Kept | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has a number of its own, and prepares at its first call."""
         return Preparation, (self._owns_samples,)
 
     @dispatch.without_autocast
-    def engine(self, samples: Tensor, forced: str) -> Engine:
-        """The engine for samples [N, D] as they now are."""
-        samples = samples.detach() if samples.stride(1) == 1 else samples.detach().contiguous()
-        kernels = kernels_for(forced, samples.device)
-        form = (samples.shape, samples.dtype, samples.device, forced)
-        place = (samples.data_ptr(), samples.stride(), None if samples.is_inference() else samples._version)
-        last = self._last
-        if last is not None and last.form == form:
-            if self._owns_samples and last.place == place:
-                return last.engine
-            if torch.equal(kernels.checksums(samples, last.keys), last.checksums):
-                return last.engine.reading(samples)
-        engine = Engine(samples, forced, prepared=True)
-        self._last = None
-        if engine.has_codes:  # All else is quicker to work out again than to check.
-            keys = _checksum_keys(samples)
-            self._last = _Prepared(engine, form, place, keys, kernels.checksums(samples, keys))
-        return engine
+    def of(self, samples: SampleSet) -> Prepared | None:
+        """For the samples as they now are. None if they are not worth preparing."""
+        kept = self._kept
+        if kept is not None and kept.form == _form(samples):
+            if self._owns_samples and kept.place == _place(samples):
+                return kept.prepared
+            if torch.equal(_checksums(samples, kept.keys), kept.checksums):
+                return kept.prepared
+        self._kept = None
+        prepared = planner.prepare(samples)
+        if prepared is not None:
+            self.keep(samples, prepared)
+        return prepared
+
+    def keep(self, samples: SampleSet, prepared: Prepared) -> None:
+        keys = checksum_keys(samples.values)
+        self._kept = _Kept(prepared, _form(samples), _place(samples), keys, _checksums(samples, keys))
 
 
-def _checksum_keys(samples: Tensor) -> Tensor:
+def _form(samples: SampleSet) -> tuple[Any, ...]:
+    values = samples.values
+    return values.shape, values.dtype, values.device, samples.device, samples.backend
+
+
+def _place(samples: SampleSet) -> tuple[Any, ...]:
+    values = samples.values
+    return values.data_ptr(), values.stride(), None if values.is_inference() else values._version
+
+
+def _checksums(samples: SampleSet, keys: Tensor) -> Tensor:
+    """[N], computed where the samples lie."""
+    backend = backend_for("", samples.values.device) if samples.is_remote else samples.backend
+    return backend.checksums(samples.values, keys)
+
+
+def checksum_keys(values: Tensor) -> Tensor:
     """A random odd int32 for each four bytes of a row, or for each value if that gives more.
 
     A checksum is the 64-bit sum of key times word. A change to one word always shows, and any other fails to show
     with a chance of about 2^-31.
     """
-    count = samples.shape[1] * max(samples.element_size() // 4, 1)
+    count = values.shape[1] * max(values.element_size() // 4, 1)
     keys = torch.randint(-(2**31), 2**31, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return (keys | 1).to(samples.device, torch.int32)
+    return (keys | 1).to(values.device, torch.int32)
 
 
-def engine_for(samples: Tensor, forced: str, number: int) -> Engine:
-    """From the preparation with this number, if it still lives."""
+def lookup(y: Tensor, device: torch.device, backend_override: str, number: int) -> tuple[SampleSet, Prepared | None]:
+    """Samples y [N, D] for queries on `device`, and what the preparation with this number has of them, if it lives."""
+    samples = SampleSet(y, device, backend_override)
     preparation = Preparation._living.get(number)
-    return preparation.engine(samples, forced) if preparation else Engine(samples, forced)
+    return samples, preparation.of(samples) if preparation else None

@@ -1,25 +1,87 @@
-"""The Parzen loops in plain torch: float64 direct differences for every pair, with no screening."""
+"""The Parzen loops in plain torch and float64, with no screening. `backend.Backend` describes each function."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from lapgan_fast.parzen.plan import Job, Method
+from lapgan_fast.parzen import soundness
+from lapgan_fast.parzen.backend import JobShape, Traits
+from lapgan_fast.parzen.jobs import Job, Method, RoundedRows
+from lapgan_fast.parzen.soundness import Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest
 
+# A job holds every difference of its pairs.
+_JOB_QUERIES, _JOB_DIFFERENCES = 64, 2**22
 
-def chunk(method: Method, dimensions: int) -> tuple[int, int]:
-    return 64, max(1, 2**16 // dimensions)
+
+def traits() -> Traits:
+    return Traits(
+        only_streams=True, integer_speedup=0, probes=False, least_screened_job=0, fit_iterations=1, code_rounding=0
+    )
+
+
+def rounding(dtype: torch.dtype, dimensions: int) -> Rounding:
+    worst, likely = soundness.chained_rounding(dimensions)
+    return Rounding(worst + torch.finfo(dtype).eps, likely + torch.finfo(dtype).eps)
+
+
+def job_shape(method: Method, dimensions: int) -> JobShape:
+    return JobShape(_JOB_QUERIES, _JOB_DIFFERENCES // _JOB_QUERIES // dimensions)
+
+
+def pair_job_shape(method: Method, queries: int, dimensions: int, sigmas: int) -> JobShape:
+    return job_shape(method, dimensions)
+
+
+def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
+    left = left.double() if centre is None else left.double() - centre
+    return (left @ right.double().T).to(right.dtype), torch.linalg.vecdot(left, left)
+
+
+def rough_product(left: Tensor, right: Tensor) -> Tensor:
+    return (left @ right.T).float()
+
+
+def mix(weight: Tensor, rows: Tensor) -> Tensor:
+    return product(weight, None, rows.T)[0]
+
+
+def quantise(rows: Tensor, centre: Tensor) -> RoundedRows:
+    centred = rows.double() - centre
+    scale = centred.abs().amax(1, keepdim=True).clamp(min=soundness.FLOAT_UNDERFLOW) / (soundness.BYTE_ZERO - 1)
+    integers = (centred / scale).round()
+    rounded = integers * scale
+    error = torch.linalg.vector_norm(centred - rounded, dim=1)
+    return RoundedRows((integers + soundness.BYTE_ZERO).byte(), scale[:, 0], rounded.square().sum(1), error)
+
+
+def byte_product(left: Tensor, right: Tensor) -> Tensor:
+    return ((left.double() - soundness.BYTE_ZERO) @ (right.double() - soundness.BYTE_ZERO).T).float()
+
+
+def invert_cholesky(gram: Tensor) -> Tensor:
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
 
 
 def grouped_distances(x: Tensor, y: Tensor) -> Tensor:
     return (x.double()[:, None] - y.double().unflatten(0, (len(x), -1))).square().sum(2)
 
 
-def pull(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Tensor) -> Tensor:
+def weighted_displacement(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Tensor) -> Tensor:
     differences = y[j].double() - x[i.repeat_interleave(starts.diff())].double()
     return torch.segment_reduce(weight[:, None] * differences, "sum", offsets=starts)
+
+
+def words_of(y: Tensor) -> Tensor:
+    """The bits of rows [N, D], as integers of at most 32 bits."""
+    return y.view({1: torch.uint8, 2: torch.int16}.get(y.element_size(), torch.int32))
+
+
+def checksums(y: Tensor, keys: Tensor) -> Tensor:
+    pieces = words_of(y).split(max(1, _JOB_DIFFERENCES // y.shape[1]))
+    return torch.cat([(words.long() * keys).sum(1) for words in pieces])
 
 
 def _all_pairs(job: Job) -> tuple[Tensor, Tensor, Tensor]:
@@ -28,15 +90,15 @@ def _all_pairs(job: Job) -> tuple[Tensor, Tensor, Tensor]:
     distance = (job.x.double()[:, None] - job.y.double()).square().sum(2)
     if not distance.isfinite().all():
         raise FloatingPointError
-    if job.terms.skip is not None:
-        distance[job.terms.skip[:, None] == j] = torch.inf
+    if job.terms.left_out is not None:
+        distance[job.terms.left_out[:, None] == j] = torch.inf
     return i[:, None], j[None], distance
 
 
-def sums(job: Job) -> Partial:
+def sums(job: Job, most_pairs: int) -> tuple[Partial, Pairs | None]:
     terms = job.terms.of_pairs(*_all_pairs(job))
     peak = terms.amax(2)
-    return Partial(peak, (terms - peak.nan_to_num(neginf=0)[..., None]).exp().sum(2))
+    return Partial(peak, (terms - peak.nan_to_num(neginf=0)[..., None]).exp().sum(2)), None
 
 
 def neighbours(job: Job, k: int) -> Neighbours:
@@ -44,7 +106,7 @@ def neighbours(job: Job, k: int) -> Neighbours:
     return closest([Neighbours(distance, j.expand_as(distance))], k)
 
 
-def pairs(job: Job) -> Iterator[Pairs]:
+def pairs(job: Job) -> Iterator[Pairs | Tensor]:
     distance = _all_pairs(job)[2]
     i, j = distance.isfinite().nonzero(as_tuple=True)
     if len(i):

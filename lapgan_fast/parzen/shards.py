@@ -35,11 +35,11 @@ def _gathered(value: Tensor, group: Any) -> list[Tensor]:
 class Shards:
     """With no group, a single shard, for which each method returns what it is given."""
 
-    def __init__(self, samples: Tensor, group: Any) -> None:
-        self.group, self.rank, self.counts = group, 0, [samples.shape[0]]
+    def __init__(self, count: int, device: torch.device, group: Any) -> None:
+        self.group, self.rank, self.counts = group, 0, [count]
         if group is not None:
             self.rank = group.rank()
-            self.counts = [int(count) for count in _gathered(torch.tensor(self.counts, device=samples.device), group)]
+            self.counts = [int(theirs) for theirs in _gathered(torch.tensor(self.counts, device=device), group)]
         self.start, self.total = sum(self.counts[: self.rank]), sum(self.counts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Shards":
@@ -56,13 +56,13 @@ class Shards:
         padded = torch.nn.functional.pad(values, (0, max(self.counts) - len(values)))
         return torch.cat([part[:count] for part, count in zip(_gathered(padded, self.group), self.counts)])
 
-    def of_rank(self, rows: Tensor, rank: int) -> Tensor:
-        """Another rank's rows, of which `rows` are ours."""
+    def of_rank(self, rows: Tensor, rank: int, count: int) -> Tensor:
+        """The `count` rows that one rank gives. Those of the others say only their type and their shape."""
         if self.group is None:
             return rows
         if rows.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError("a sharded leave_one_out has no gradient to the samples")
-        theirs = rows.contiguous() if rank == self.rank else rows.new_empty(self.counts[rank], *rows.shape[1:])
+            raise NotImplementedError("leave_one_out and sample have no gradient to sharded samples")
+        theirs = rows.contiguous() if rank == self.rank else rows.new_empty(count, *rows.shape[1:])
         distributed.broadcast(theirs, group_src=rank, group=self.group)
         return theirs
 

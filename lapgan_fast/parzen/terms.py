@@ -6,33 +6,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lapgan_fast import _core
+
 
 class Terms(NamedTuple):
-    """Query i and sample j give, for bandwidth s, the term c[j] - a[s, i] * b[j] * |x[i] - y[j]|^2. All float64."""
+    """Query i and sample j give, for bandwidth s, the term
 
-    a: Tensor  # [S, M]
-    b: Tensor | None = None  # [N], at most 1
-    c: Tensor | None = None  # [N], at most 0; given with b
-    skip: Tensor | None = None  # [M], the index of a sample that each query leaves out
+        log_weight[j] - query_precision[s, i] * sample_precision[j] * |x[i] - y[j]|^2
 
-    def part(self, queries: slice | Tensor, samples: slice) -> "Terms":
-        b, c = (None if values is None else values[samples].contiguous() for values in (self.b, self.c))
-        skip = None if self.skip is None else self.skip[queries] - samples.start
-        return Terms(self.a[:, queries].contiguous(), b, c, skip)
+    where the two precisions multiply to 1 / (2 sigma^2). All values are float64.
+    """
+
+    query_precision: Tensor  # [S, M]
+    sample_precision: Tensor | None = None  # [N], at most 1
+    log_weight: Tensor | None = None  # [N], at most 0; given if and only if sample_precision is
+    left_out: Tensor | None = None  # [M], the index of a sample that each query ignores
+
+    def part(self, queries: slice, samples: slice) -> "Terms":
+        """The terms of these queries and samples, in contiguous tensors."""
+        return Terms(
+            self.query_precision[:, queries].contiguous(),
+            None if self.sample_precision is None else self.sample_precision[samples].contiguous(),
+            None if self.log_weight is None else self.log_weight[samples].contiguous(),
+            None if self.left_out is None else self.left_out[queries] - samples.start,
+        )
 
     def of_pairs(self, i: Tensor, j: Tensor, distance: Tensor) -> Tensor:
         """[S, ...], for indices and squared distances that broadcast to [...]."""
-        if self.b is None or self.c is None:
-            return -self.a[:, i] * distance
-        return self.c[j] - self.a[:, i] * (self.b[j] * distance)
+        if self.sample_precision is None or self.log_weight is None:
+            return -self.query_precision[:, i] * distance
+        return self.log_weight[j] - self.query_precision[:, i] * (self.sample_precision[j] * distance)
 
 
 class Partial(NamedTuple):
-    """sum(exp(terms)) = exp(peak) * total. They stay apart because a huge peak would swallow log(total)."""
+    """sum(exp(terms)) = exp(peak) * total. They stay apart, because log(total) would be lost beside a huge peak."""
 
     peak: Tensor  # [S, M]; a constant as far as gradients go
     total: Tensor  # [S, M]
-    pull: Tensor | None = None  # [M, D], the sum of exp(term - peak) * (y[j] - x[i])
+    displacement: Tensor | None = None  # [M, D], the sum of exp(term - peak) * (y[j] - x[i])
 
     @staticmethod
     def empty(like: Tensor) -> "Partial":
@@ -48,10 +59,13 @@ def merge(parts: Sequence[Partial]) -> Partial:
         return parts[0]
     peaks = torch.stack([part.peak for part in parts])
     peak = peaks.amax(0)
+    # Subtracting equal infinities would give NaN, and a NaN peak must not spread to the total.
     scales = torch.where(peaks == peak, 0, peaks - peak).exp().masked_fill(peak.isnan(), 1)
     total = (scales * torch.stack([part.total for part in parts])).sum(0)
-    pulls = [scale[0, :, None] * part.pull for scale, part in zip(scales, parts) if part.pull is not None]
-    return Partial(peak, total, sum(pulls[1:], pulls[0]) if pulls else None)
+    moved = [
+        scale[0, :, None] * part.displacement for scale, part in zip(scales, parts) if part.displacement is not None
+    ]
+    return Partial(peak, total, sum(moved[1:], moved[0]) if moved else None)
 
 
 class Neighbours(NamedTuple):
@@ -60,7 +74,8 @@ class Neighbours(NamedTuple):
 
     @staticmethod
     def empty(like: Tensor, *shape: int) -> "Neighbours":
-        return Neighbours(like.new_full(shape, torch.inf), like.new_full(shape, 2**62, dtype=torch.int64))
+        index = like.new_full(shape, _core.parzen.NO_NEIGHBOUR, dtype=torch.int64)
+        return Neighbours(like.new_full(shape, torch.inf), index)
 
 
 def closest(parts: Sequence[Neighbours], k: int) -> Neighbours:
@@ -72,8 +87,8 @@ def closest(parts: Sequence[Neighbours], k: int) -> Neighbours:
 
 
 class Pairs(NamedTuple):
-    """Refined pairs."""
+    """Pairs whose distances were refined, in the order of their queries and then their samples."""
 
-    i: Tensor  # [P], sorted
+    i: Tensor  # [P]
     j: Tensor  # [P]
     distance: Tensor  # [P], squared, float64

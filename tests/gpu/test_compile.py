@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 from lapgan_fast.kernels import launch
+from parzen_methods import force
 
 import lapgan_fast as lf
 from lapgan_fast import _core
-from lapgan_fast.parzen import plan
-from lapgan_fast.parzen.engine import Engine
-from lapgan_fast.parzen.plan import Method
+from lapgan_fast.parzen import tuning
+from lapgan_fast.parzen.jobs import Method
 
 triton = pytest.importorskip("triton")
 
@@ -39,7 +39,8 @@ def describe(kernel, arguments, keywords):
         if value is not None and [*parameters][path[0]] in (*unspecialised, *unaligned):
             return "*" + TYPES[value.dtype] if torch.is_tensor(value) else "i32"
         if isinstance(value, tuple):
-            return tuple(kind(item, (*path, index)) for index, item in enumerate(value))
+            kinds = [kind(item, (*path, index)) for index, item in enumerate(value)]
+            return value._make(kinds) if hasattr(value, "_make") else tuple(kinds)
         if isinstance(value, float):
             return "fp64" if annotation is triton.language.float64 else "fp32"
         if value is None or (isinstance(value, int) and value == 1):
@@ -79,26 +80,31 @@ def pyramid_calls(monkeypatch):
 def parzen_calls(monkeypatch):
     from lapgan_fast.parzen import gpu
 
-    monkeypatch.setattr(plan, "SMALL_JOB", 0)
-    for method, dimensions in [(Method.SCREEN, 256), (Method.DENSE, 83), (Method.DIRECT, 3)]:
-
-        def choose(engine, *_, method=method):
-            if method == Method.SCREEN:
-                engine._fit(96)
-            return method
-
-        monkeypatch.setattr(Engine, "_choose", choose)
+    monkeypatch.setattr(tuning, "SMALL_JOB", 0)
+    for method, dimensions in [(Method.PROJECTED, 256), (Method.DENSE, 83), (Method.DIRECT, 3)]:
+        force(monkeypatch, method, width=96)
         x, y = torch.rand(16, dimensions), torch.rand(32, dimensions, requires_grad=True)
         lf.parzen_log_prob(x, y, 0.5).sum().backward()
         lf.Parzen(y, prepare=False).leave_one_out(0.5, log_weights=torch.rand(32))
         lf.parzen_log_prob(x.double(), y.double(), 0.5)
-        for dtype in (torch.uint8, torch.bfloat16, torch.float16) if method == Method.SCREEN else ():
+        for dtype in (torch.uint8, torch.bfloat16, torch.float16) if method == Method.PROJECTED else ():
             lf.nearest((9 * x).to(dtype), (9 * y).to(dtype))
     lf.parzen_mean(x[:1, :1], x[:1, :1], 1)
     lf.parzen_conditional(x[:2], y.view(2, 16, -1), 1)
     for dtype in (torch.uint8, torch.float16, torch.float32):
         gpu.checksums(torch.ones(9, 256, dtype=dtype), torch.ones(256, dtype=torch.int32))
-    return {"checksums", "split", "product", "refine", "pull", "screen", "dense", "fold", "count", "expand"}
+    return {
+        "checksums",
+        "split",
+        "product",
+        "refine",
+        "weighted_displacement",
+        "screen",
+        "dense",
+        "fold",
+        "count",
+        "expand",
+    }
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -1,5 +1,6 @@
 """What only a real GPU can show."""
 
+import numpy as np
 import parzen_truth
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.testing import assert_close
 import lapgan_fast as lf
 from lapgan_fast.config import Layers
 from lapgan_fast.data.images import Images
-from lapgan_fast.parzen.engine import Engine
+from lapgan_fast.parzen.samples import SampleSet
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
 from lapgan_fast.training.ranks import RankGroup
@@ -96,12 +97,29 @@ def test_products_round_no_worse_than_the_planner_assumes(kind, dimensions):
         y = torch.rand(500, dimensions if kind == "uniform" else 1, device="cuda").expand(-1, dimensions).contiguous()
     else:
         y = parzen_truth.draw(kind, 1, 500, dimensions)[1].cuda()
-    centre = Engine(y, "").centre
+    centre = SampleSet(y, y.device, "").measure().centre
     dots, norms = gpu.product(y, centre, y[:100] - centre)
     norms, truth = norms[:, None] + norms[:100], parzen_truth.distances(y[:100], y).T
     error, (worst, likely) = (norms - 2 * dots - truth).abs(), gpu.rounding(torch.float32, dimensions)
     assert 0 < (error / norms).max() <= worst
     assert (error <= likely * (norms - truth / 2))[truth <= norms].all()
+
+
+@pytest.mark.parametrize("sigma", [0.3, 20])
+def test_samples_stream_from_a_memory_map_in_bounded_memory(sigma, tmp_path, monkeypatch):
+    monkeypatch.setattr("lapgan_fast.parzen.tuning.MOST_COPIED_VALUES", 2**22)
+    x, y = parzen_truth.draw("smooth", 300, 100_000, 1024)
+    np.save(tmp_path / "y.npy", y.numpy())
+    mapped, on_gpu = np.load(tmp_path / "y.npy", mmap_mode="r"), x.cuda()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for values in (lf.parzen_log_prob(on_gpu, mapped, sigma), lf.Parzen(mapped, device="cuda").log_prob(x, sigma)):
+        assert values.is_cuda
+        parzen_truth.assert_within_contract(values[:5].cpu(), x[:5], y, sigma)
+    assert torch.cuda.max_memory_allocated() - before < 0.75 * y.nbytes
+    some = y[:9000].clone().requires_grad_()
+    found = [torch.autograd.grad(lf.parzen_log_prob(on_gpu, rows, sigma).sum(), some) for rows in (some, some.cuda())]
+    assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])

@@ -3,12 +3,13 @@
 import parzen_truth as truth
 import pytest
 import torch
+from parzen_methods import force
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-from lapgan_fast.parzen import plan
-from lapgan_fast.parzen.engine import Engine
-from lapgan_fast.parzen.plan import Method
+from lapgan_fast.parzen import engine, soundness, tuning
+from lapgan_fast.parzen.jobs import Method
+from lapgan_fast.parzen.samples import SampleSet
 from lapgan_fast.parzen.terms import Terms
 
 pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
@@ -16,12 +17,13 @@ pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
 @pytest.fixture
 def gpu(backend, monkeypatch):
-    monkeypatch.setattr(plan, "SMALL_JOB", 0)
+    monkeypatch.setattr(tuning, "SMALL_JOB", 0)
     return pytest.importorskip("lapgan_fast.parzen.gpu")
 
 
-def terms_of(x, sigma):
-    return Terms(x.new_full((1, len(x)), 0.5 / sigma**2, dtype=torch.float64))
+def planned(x, y, sigma):
+    terms = Terms(x.new_full((1, len(x)), 0.5 / sigma**2, dtype=torch.float64))
+    return engine.plan_call(SampleSet(y, y.device, "triton"), None, x, terms, 1e-4)
 
 
 @pytest.mark.parametrize("depth", [1, 33, 1100])
@@ -38,7 +40,7 @@ def test_products_keep_float32s_digits_far_outside_float16s_range(gpu, depth, mo
 
 def test_pairs_listed_in_pieces_give_the_same_results(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "_MOST_LISTED", 97)
-    monkeypatch.setattr(Engine, "_choose", lambda engine, *_: engine._fit(64) or Method.SCREEN)
+    force(monkeypatch, Method.PROJECTED)
     x, y = truth.draw("duplicated", 4, 200, 70)
     y = y + 0.01 * torch.randn_like(y)
     truth.assert_within_contract(lf.parzen_log_prob(x, y, 0.1), x, y, 0.1)
@@ -47,25 +49,25 @@ def test_pairs_listed_in_pieces_give_the_same_results(gpu, monkeypatch):
 
 
 def test_a_dense_tile_refines_only_the_pairs_whose_errors_count(gpu, monkeypatch):
-    monkeypatch.setattr(Engine, "_choose", lambda *_: Method.DENSE)
+    force(monkeypatch, Method.DENSE)
     (x, y), refined, refine = truth.draw("smooth", 8, 600, 300), [], gpu._refine
     monkeypatch.setattr(gpu, "_refine", lambda *given: refined.append(len(given[2])) or refine(*given))
     truth.assert_within_contract(lf.parzen_log_prob(x, y, 1.5), x, y, 1.5)
     logs = truth.terms(x, y, 1.5)[0]
-    window = plan.make(Method.DENSE, False, 1e-4, terms_of(x, 1.5), len(y)).window
+    window = soundness.window(len(y), 1e-4)
     assert 8 <= refined[-1] < (logs > logs.amax(1, keepdim=True) - window).sum() / 2
 
 
-@pytest.mark.parametrize(("sigma", "chosen"), [(0.05, Method.SCREEN), (20, Method.DENSE)])
+@pytest.mark.parametrize(("sigma", "chosen"), [(0.05, Method.PROJECTED), (20, Method.DENSE)])
 def test_a_screen_is_not_tried_when_its_window_spans_the_data(gpu, sigma, chosen):
     x, y = truth.draw("smooth", 700, 1500, 192)
-    assert Engine(y, "triton").plan(x, terms_of(x, sigma), 1e-4).plan.method == chosen
+    assert planned(x, y, sigma).plan.method == chosen
 
 
-@pytest.mark.parametrize(("sigma", "used"), [(0.05, Method.SCREEN), (20, Method.DENSE)])
+@pytest.mark.parametrize(("sigma", "used"), [(0.05, Method.PROJECTED), (20, Method.DENSE)])
 def test_a_screen_that_prunes_little_gives_way_to_dense_tiles(gpu, sigma, used, monkeypatch):
     monkeypatch.setattr(gpu, "_FEW_MARKED", 0)
-    monkeypatch.setattr(Engine, "_choose", lambda engine, *_: engine._fit(64) or Method.SCREEN)
+    force(monkeypatch, Method.PROJECTED)
     x, y = truth.draw("smooth", 8, 600, 96)
-    assert Engine(y, "triton").sums(x, terms_of(x, sigma), 1e-4)[0].plan.method == used
+    assert engine.sums(planned(x, y, sigma)).call.plan.method == used
     truth.assert_within_contract(lf.parzen_log_prob(x, y, sigma), x, y, sigma)

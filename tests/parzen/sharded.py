@@ -23,6 +23,7 @@ def results(parzen, ours):
             parzen.leave_one_out(sigma, log_weights=weights[ours]),
             parzen.select_sigma(),
             parzen.select_sigma(x),
+            parzen.sample(9, widths[:, ours], seed=1, log_weights=weights[ours]),
         ]
     return shared, [of_y, of_widths[0], of_weights]
 

@@ -10,10 +10,11 @@ from torch.testing import assert_close
 
 import lapgan_fast as lf
 from lapgan_fast import backends
-from lapgan_fast.parzen import bound, cpu
-from lapgan_fast.parzen.engine import Engine
-from lapgan_fast.parzen.plan import Method
-from lapgan_fast.parzen.terms import Terms
+from lapgan_fast.parzen import cpu, index, tuning
+from lapgan_fast.parzen.backend import JobShape
+from lapgan_fast.parzen.bounds import ByteProjectionBound, QuantisationBound
+from lapgan_fast.parzen.engine import Call
+from lapgan_fast.parzen.samples import SampleSet
 
 SIGMAS = [0.003, 0.1, 1.0, 4.0, 30.0]
 
@@ -24,10 +25,10 @@ def test_sweeps_and_neighbours(method, slow_backend, kind, dimensions):
     x, y = truth.draw(kind, *((5, 70) if slow_backend else (37, 2100)), dimensions)
     for sigma, values in zip(SIGMAS, lf.parzen_sweep(x, y, SIGMAS), strict=True):
         truth.assert_within_contract(values, x, y, sigma)
-    distance, index = lf.nearest(x, y, 5)
+    distance, found = lf.nearest(x, y, 5)
     expected = truth.distances(x, y).sort(stable=True)
     assert_close(distance, expected.values[:, :5], rtol=1e-13, atol=0)
-    assert kind == "flat" or torch.equal(index, expected.indices[:, :5])  # Flat rows tie only up to rounding.
+    assert kind == "flat" or torch.equal(found, expected.indices[:, :5])  # Flat rows tie only up to rounding.
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
@@ -62,13 +63,18 @@ def test_the_bound_never_exceeds_the_distance(backend, slow_backend, kind, scale
         pytest.skip("the reference does not screen")
     x, y = truth.draw(kind, 10, 100 if slow_backend else 600, 520)
     x, y = torch.cat([x, y[:6]]) * scale, y * scale
-    engine = Engine(y, backends.choice.forced)
-    engine._fit(96)
-    assert torch.linalg.matrix_norm(engine._basis.double(), 2) <= 1 + 1e-6
-    exact = truth.distances(x, y).T
-    from_heads, from_all = bound.lower_bounds(engine.kernels, engine._encode(x), engine._encode(y))
-    assert (from_heads <= exact).all() and (from_all <= exact).all()
-    assert kind != "smooth" or (from_all / exact)[:, :10].median() > 0.95
+    samples = SampleSet(y, y.device, backends.choice.forced)
+    centre, exact = samples.measure().centre, truth.distances(x, y).T
+    projection = index.fit_projection(samples, centre, 96)
+    assert torch.linalg.matrix_norm(projection.basis.double(), 2) <= 1 + 1e-6
+    bounds = [projection]
+    if backend == "cpu":
+        bounds += [rounded := ByteProjectionBound.rounded(projection), QuantisationBound(cpu, centre)]
+        assert torch.linalg.matrix_norm(rounded.whitening.double() @ (rounded.basis.double() - 128), 2) <= 1 + 1e-6
+    for bound in bounds:
+        stages = bound.lower_bounds(bound.encode(x), bound.encode(y))
+        assert all((lower <= exact).all() for lower in stages)
+        assert kind != "smooth" or (stages[-1] / exact)[:, :10].median() > 0.95
 
 
 @pytest.mark.parametrize("wide", [0, 1])
@@ -85,28 +91,10 @@ def test_narrow_types(method, dtype):
     assert_close(lf.nearest(x, y)[0][:, 0], truth.distances(x, y).amin(1), rtol=1e-14, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "shape", "sigma", "expected"),
-    [
-        ("smooth", (300, 4000, 768), 0.3, Method.SCREEN),
-        ("smooth", (300, 4000, 768), 30, Method.DENSE),
-        ("noise", (300, 4000, 768), 0.3, Method.DENSE),
-        ("smooth", (2, 4000, 768), 0.3, Method.STREAM),
-        ("clustered", (300, 4000, 2), 0.3, Method.DIRECT),
-    ],
-)
-def test_the_planner_chooses_well(kind, shape, sigma, expected):
-    x, y = truth.draw(kind, *shape)
-    terms = Terms(torch.full((1, len(x)), 0.5 / sigma**2, dtype=torch.float64))
-    assert Engine(y, "").plan(x, terms, 1e-4).plan.method == expected
-    truth.assert_within_contract(lf.parzen_log_prob(x, y, sigma)[:30], x[:30], y, sigma)
-    truth.assert_within_contract(lf.Parzen(y).log_prob(x, sigma)[:30], x[:30], y, sigma)
-
-
 def test_many_chunks_give_the_same_answer(method, backend, monkeypatch):
     x, y = truth.draw("smooth", 21, 130, 7)
-    monkeypatch.setattr(Engine, "_chunk", lambda *_: (16, 50))
-    monkeypatch.setattr("lapgan_fast.parzen.engine._KEPT_CODES", 50)
+    monkeypatch.setattr(Call, "job_shape", lambda _: JobShape(16, 50))
+    monkeypatch.setattr(tuning, "MOST_KEPT_CODE_BYTES", 50 * (256 if method.name == "PROJECTED" else 7))
     sigma, log_weights = torch.rand(1, 130) + 0.3, torch.randn(130)
     truth.assert_within_contract(lf.parzen_log_prob(x, y, sigma, log_weights=log_weights), x, y, sigma, log_weights)
     assert torch.equal(lf.nearest(x, y, 60)[1], truth.distances(x, y).argsort()[:, :60])

@@ -5,7 +5,10 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-from lapgan_fast.parzen.plan import Method
+from lapgan_fast import backends
+from lapgan_fast.parzen import tuning
+from lapgan_fast.parzen.backend import JobShape, backend_for
+from lapgan_fast.parzen.jobs import Method
 
 
 def leaves(*values):
@@ -29,6 +32,29 @@ def test_values_and_gradients_of_the_density_and_the_mean(method, slow_backend, 
             torch.autograd.grad(actual, inputs, seed), torch.autograd.grad(expected, inputs, seed)
         ):
             assert_close(found, wanted, atol=1e-4 * wanted.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("pairs", ["kept", "found again"])
+def test_gradients_over_many_chunks(method, backend, slow_backend, pairs, monkeypatch):
+    if pairs == "kept" and (backend != "cpu" or method.has_tiles):
+        pytest.skip("only the CPU's screens and streams keep pairs")
+    (queries, samples), shape = ((6, 30), JobShape(4, 17)) if slow_backend else ((21, 130), JobShape(8, 50))
+    x, y = truth.draw("smooth", queries, samples, 7)
+    loops, second_passes = backend_for(backends.choice.forced, x.device), []
+    monkeypatch.setattr(loops, "job_shape", lambda *_: shape)
+    monkeypatch.setattr(loops, "pair_job_shape", lambda *_: second_passes.append(1) or shape)
+    monkeypatch.setattr(tuning, "KEPT_CHUNK_VALUES", 7 * 9)
+    if pairs == "found again":  # There is room for the first chunk's pairs, but not for all.
+        monkeypatch.setattr(tuning, "LEAST_KEPT_PAIRS", shape.queries * shape.samples + 1)
+        monkeypatch.setattr(tuning, "KEPT_PAIRS_PER_QUERY", 0)
+    inputs = x, y, sigma, log_weights = leaves(x, y, 0.5 + 0.3 * torch.rand(1, samples), torch.randn(samples))
+    for ours, right in [(lf.parzen_log_prob, truth.log_prob), (lf.parzen_mean, truth.mean)]:
+        actual, expected = ours(x, y, sigma, log_weights=log_weights).double(), right(*inputs)
+        assert_close(actual, expected, atol=1e-4, rtol=1e-6)
+        seed = torch.randn_like(expected)
+        found, wanted = (torch.autograd.grad(values, inputs, seed) for values in (actual, expected))
+        assert_close(found, wanted, atol=3e-5, rtol=1e-4)
+    assert bool(second_passes) == (pairs == "found again")
 
 
 FUNCTIONS = {
@@ -77,7 +103,7 @@ def test_compile_has_no_graph_break(name):
 
 
 def test_compile_a_prepared_estimator_with_dynamic_shapes():
-    x, y = truth.draw("smooth", 20, 2000, 256)
+    x, y = truth.draw("smooth", 20, 8200, 256)
     parzen = lf.Parzen(y)
 
     def step(x, sigma):

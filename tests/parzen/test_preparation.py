@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lapgan_fast as lf
-from lapgan_fast.parzen import preparation
-from lapgan_fast.parzen.engine import kernels_for
+from lapgan_fast.parzen import cpu, planner, preparation, tuning
+from lapgan_fast.parzen.backend import backend_for
 
 SIGMA = 0.3
 LAYOUTS = {
@@ -19,6 +19,11 @@ LAYOUTS = {
     "crop": lambda y: torch.nn.functional.pad(y, (1, 2))[..., 1:-2],
     "transposed": lambda y: y.movedim(0, -1).contiguous().movedim(-1, 0),
 }
+
+
+@pytest.fixture(autouse=True)
+def _small_sets_are_prepared(monkeypatch):
+    monkeypatch.setattr(tuning, "LEAST_PREPARED_VALUES", 0)
 
 
 def drawn():
@@ -89,14 +94,14 @@ def test_samples_of_our_own_stay_as_they_were_and_are_not_read_again(owner, monk
     x, y = drawn()
     parzen, before = owner(y), y.clone()
     y[900] = x[0]
-    monkeypatch.setattr(kernels_for("", y.device), "checksums", None)
+    monkeypatch.setattr(cpu, "checksums", None)
     assert_current(parzen, x, before)
 
 
 def test_unchanged_samples_are_prepared_once(monkeypatch):
     x, y = drawn()
     parzen = lf.Parzen(y := LAYOUTS["crop"](y))
-    monkeypatch.setattr(preparation, "Engine", None)
+    monkeypatch.setattr(planner, "prepare", None)
     assert_current(parzen, x, y.add_(0))
 
 
@@ -113,8 +118,6 @@ def test_a_copy_is_independent(duplicate):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8], ids=str)
 def test_a_checksum_sees_one_bit_and_the_order_of_values(backend, dtype):
-    if backend == "reference":
-        pytest.skip("the reference prepares nothing")
     row = torch.randint(1, 100, (1, 304)).to(dtype)
     row[0, 1:3] = torch.tensor([5, 6])
     y = row.repeat(6, 1)[:, 1:-2]  # Rows that are neither aligned, adjacent, nor a whole number of words.
@@ -122,5 +125,5 @@ def test_a_checksum_sees_one_bit_and_the_order_of_values(backend, dtype):
     y.view(torch.uint8)[3, -1] ^= 128
     y[4, :2] = y[4, :2].flip(0)
     y[5] = y[5].roll(4)
-    checksums = kernels_for(backend, y.device).checksums(y, preparation._checksum_keys(y)).tolist()
+    checksums = backend_for(backend, y.device).checksums(y, preparation.checksum_keys(y)).tolist()
     assert checksums[0] == checksums[1] and len(set(checksums)) == 5
