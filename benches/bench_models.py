@@ -21,11 +21,11 @@ from lapgan_fast import runs, terminal
 from lapgan_fast.config import Config, Layers
 from lapgan_fast.data.images import Images
 from lapgan_fast.nets.precision import uses_bfloat16
+from lapgan_fast.ranks import RankGroup
 from lapgan_fast.training import schedule
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
 from lapgan_fast.training.loop import Budget, LevelLoop, Options
-from lapgan_fast.training.ranks import RankGroup
 
 PRESETS = ("default", "cifar10-paper")
 PRODUCT_SIDE = 2048

@@ -114,6 +114,35 @@ def dense_mean(x: Tensor, y: Tensor, sigma: float, use_numpy: bool) -> Tensor:
     return torch.cat(means)
 
 
+def cached_log_likelihood(distance: Tensor, sigma: Tensor, dimensions: int) -> Tensor:
+    """Summed, up to a constant, from squared distances [M, N] and a bandwidth [1, N] for each sample."""
+    return torch.addcmul(-dimensions * sigma.log(), distance, -0.5 / sigma.square()).logsumexp(1).sum()
+
+
+def whole_matrix(x: Tensor, y: Tensor, sigma: float, leave_out: bool = False) -> Tensor:
+    """The few lines that suit a small set."""
+    distance = torch.cdist(x, y).square_()
+    return (distance.fill_diagonal_(math.inf) if leave_out else distance).mul_(-0.5 / sigma**2).logsumexp(1)
+
+
+def select_on_matrix(y: Tensor) -> float:
+    """The best bandwidth by leave-one-out: Brent's method in a tight bracket, on a matrix that is computed once."""
+    from scipy.optimize import minimize_scalar
+
+    distance, dimensions = torch.cdist(y, y).square_().fill_diagonal_(math.inf), y.shape[1]
+    nearest = distance.amin(1)
+    distance -= nearest[:, None]
+
+    def loss(log_sigma: float) -> float:
+        precision = 0.5 * math.exp(-2 * log_sigma)
+        others = (distance * -precision).clamp_(min=-80).exp_().sum(1).log()
+        return (precision * nearest - others).mean().item() + dimensions * log_sigma
+
+    start = math.log(nearest.mean() / dimensions) / 2
+    bounds = (start - 0.1, start + 4 / math.sqrt(dimensions))
+    return math.exp(minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-3}).x)
+
+
 def keops(x: Tensor, y: Tensor, sigma: float) -> Tensor:
     from pykeops.torch import LazyTensor
 

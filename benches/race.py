@@ -8,6 +8,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -52,18 +53,30 @@ def race(jobs: Mapping[str, Job], rounds: int = 7, warm_up: bool = True) -> tupl
     return {name: statistics.median(times) for name, times in medians.items()}, last
 
 
+def _kilobytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def peak_bytes(job: Job) -> int:
     """How far the resident memory rises while the job runs, whoever allocates it. Linux only."""
-
-    def kilobytes(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     recycling.release()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = kilobytes("VmRSS")
+    before = _kilobytes("VmRSS")
     job()
-    return 1024 * (kilobytes("VmHWM") - before)
+    return 1024 * (_kilobytes("VmHWM") - before)
+
+
+def peak_private_bytes(job: Job) -> int:
+    """As `peak_bytes`, without the pages of mapped files, which the system may drop. It looks every millisecond."""
+    ctypes.CDLL(None).malloc_trim(0)
+    before = most = _kilobytes("RssAnon")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(job)
+        while not wait([running], timeout=1e-3).done:
+            most = max(most, _kilobytes("RssAnon"))
+        running.result()
+    return 1024 * (most - before)
 
 
 def machine() -> dict[str, Any]:

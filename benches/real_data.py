@@ -1,8 +1,10 @@
-"""Real data for the benchmarks. LAPGAN_CIFAR10, LAPGAN_PHOTOS and LAPGAN_RUN say where it is."""
+"""Real data for the benchmarks. LAPGAN_CIFAR10, LAPGAN_PHOTOS, LAPGAN_FEATURES and LAPGAN_RUN say where it is."""
 
 import functools
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -22,6 +24,17 @@ def cifar10() -> tuple[Tensor, Tensor]:
     """Test [10000, 3072] and training [50000, 3072] images in [0, 1]."""
     test, train = (load_images(location("LAPGAN_CIFAR10"), Wanted(), Hints(), split) for split in ("test", "train"))
     return test.tensor().permute(0, 2, 3, 1).flatten(1), train.tensor().permute(0, 2, 3, 1).flatten(1)
+
+
+def cifar10_bytes() -> tuple[Tensor, Tensor]:
+    return tuple(rows.mul(255).round().byte() for rows in cifar10())
+
+
+@functools.cache
+def embeddings(encoder: str) -> tuple[Tensor, Tensor]:
+    """Of CIFAR-10's test and training images, from ENCODER.npz. docs/benchmarks.md says how ours were made."""
+    arrays = np.load(Path(location("LAPGAN_FEATURES"), f"{encoder}.npz"))
+    return torch.from_numpy(arrays["test"]), torch.from_numpy(arrays["train"])
 
 
 def z_scored() -> tuple[Tensor, Tensor]:

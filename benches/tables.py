@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from results import Cases
 
 ROOT = Path(__file__).resolve().parents[1]
-NOT_RIVALS = ("ours", "ours, backward", "copy", "read", "planar float32")
+NOT_RIVALS = ("ours", "ours, backward", "copy", "read", "pause", "planar float32")
 GRAPHED = ", in a graph"
 SHAPES = ("1x3x32x32", "128x3x32x32", "128x3x64x64", "16x3x256x256", "odd", "1080p", "8x3x1024x1024")
 MORE_SHAPES = ("256x1x28x28", "4x2x480x854", "2x4x721x1281", "12 megapixels")
@@ -117,13 +117,17 @@ def variants(cases: Cases) -> str:
 
 def parzen(cases: Cases) -> str:
     jobs = ("cifar10", "generated", "z-scored", "photos", "ten sigmas", "sigma 5", "white noise")
+    jobs += ("uint8, sigma 2", "uint8, sigma 5", "DINOv2", "Inception")
     named = [
         (f"{job}, " + " x ".join(f"{n:,}" for n in cases[f"parzen[{job}]"]["shape"]), f"parzen[{job}]") for job in jobs
     ]
     named += [
         ("posterior mean", "mean_and_gradient"),
         ("forward and backward", "mean_and_gradient"),
-        ("`nearest`, k = 10", "nearest"),
+        ("a step of fitting a sigma for each sample, 10,000 x 10,000 x 384", "fitted_sigmas"),
+        ("`nearest`, k = 10, cifar10", "nearest[cifar10]"),
+        ("`nearest`, k = 10, DINOv2", "nearest[dinov2]"),
+        ("`nearest`, k = 10, Inception", "nearest[inception]"),
     ]
     for how in ("prepared with a copy", "prepared", "unprepared"):
         named += [(f"{n} {'query' if n == 1 else 'queries'}, {how}", f"few_queries[{n}-{how}]") for n in (1, 8, 128)]
@@ -138,6 +142,27 @@ def parzen(cases: Cases) -> str:
     return table(["job", *RACE, "our error", "its error"], rows)
 
 
+def small_sets(cases: Cases) -> str:
+    calls, rows = ("log_prob", "leave_one_out", "select_sigma"), []
+    shapes = {tuple(map(int, re.findall(r"\d+", name))) for name in cases}
+    for dimensions, count in sorted(shapes):
+        races = (against_best(cases[f"small[{dimensions}-{count}-{call}]"]) for call in calls)
+        rows.append([f"{count:,} x {dimensions:,}", *(f"{ours}, {ratio}" for ours, _, _, ratio in races)])
+    return table(["samples x dimensions", *(f"`{call}`" for call in calls)], rows)
+
+
+def trees(cases: Cases) -> str:
+    rows = [
+        [
+            name[len("tree[") : -1],
+            *against_best(case)[:3],
+            f"{min(case['seconds'].values()) / case['seconds']['ours']:.3f}x",
+        ]
+        for name, case in cases.items()
+    ]
+    return table(["dimensions", *RACE], rows)
+
+
 def streaming(cases: Cases) -> str:
     rows = []
     for name, case in cases.items():
@@ -145,9 +170,10 @@ def streaming(cases: Cases) -> str:
         if name.startswith("conditional"):
             figure = f"{seconds['ours'] / seconds['read']:.2f}x the time of `samples.sum()`"
             rows.append([f"`parzen_conditional`, samples {argument}", duration(seconds["ours"]), figure])
-        elif name.startswith("memory"):
+        elif name.startswith(("memory", "mapped")):
             figure = f"{case['peak_bytes']['ours'] / 2**20:.0f} MiB beyond the inputs"
-            rows.append([f"10,000 queries, {int(argument):,} samples", duration(seconds["ours"]), figure])
+            kind = "uint8 samples in a memory map" if name.startswith("mapped") else "samples"
+            rows.append([f"10,000 queries, {int(argument):,} {kind}", duration(seconds["ours"]), figure])
     return table(["job", "time", ""], rows)
 
 
@@ -323,8 +349,10 @@ CPU_PARTS = {
     "blend": (blend, "blend"),
     "loss": (loss, "loss"),
     "variants": (variants, "variant"),
-    "parzen": (parzen, "parzen|mean_and|nearest|few_"),
-    "streaming": (streaming, "conditional|memory"),
+    "parzen": (parzen, "parzen|mean_and|nearest|few_|fitted_"),
+    "small_sets": (small_sets, "small"),
+    "trees": (trees, "tree"),
+    "streaming": (streaming, "conditional|memory|mapped"),
     "training": (training, "training"),
     "sampling": (sampling, "sampling"),
     "folders": (folders, "folder"),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.inputs import Array
+from lapgan_fast.parzen.samples import value_range
 
 # A generator's unclamped images stray a little from [0, 1], and a few of their values stray further. Images in
 # [-1, 1], in 0..255 or standardised have far more values beyond this margin.
@@ -18,8 +19,7 @@ _CHUNK_VALUES = 2**22
 
 def _value_range(values: Tensor) -> tuple[float, float]:
     in_memory_order = values.detach().permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-    lowest, highest = torch.aminmax(in_memory_order)
-    return lowest.item(), highest.item()
+    return value_range(in_memory_order)
 
 
 def _strays(values: Tensor) -> bool:

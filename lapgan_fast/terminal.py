@@ -74,6 +74,7 @@ def bars(shown: bool = True) -> rich.progress.Progress:
         rich.progress.TaskProgressColumn(),
         rich.progress.TimeRemainingColumn(),
     )
+    shown = shown and os.environ.get("RANK", "0") == "0"  # Under torchrun, all ranks share one terminal.
     hidden = not (shown and (console.is_terminal or console.is_jupyter))
     return rich.progress.Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False)
 

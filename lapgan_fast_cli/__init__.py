@@ -191,9 +191,9 @@ def evaluate(
 
 @app.command()
 def parzen(
-    samples: Annotated[str, Argument(help="A model's images: a .npy, a .npz or a folder.")],
-    queries: Annotated[str, Argument(help="The held-out images to score.")],
-    sigma: Annotated[float | None, Option(help="The bandwidth, for pixels in [0, 1].")] = None,
+    samples: Annotated[str, Argument(help="A model's images or [N, D] features: a .npy, a .npz or a folder.")],
+    queries: Annotated[str, Argument(help="The held-out images or features to score.")],
+    sigma: Annotated[float | None, Option(help="The bandwidth, for pixels in [0, 1] or features as stored.")] = None,
     validation: Annotated[
         str | None, Option(help="Images to choose sigma on. By default, a tenth of the queries.")
     ] = None,

@@ -45,7 +45,8 @@ class Backend(Protocol):
     def sums(self, job: Job, most_pairs: int) -> tuple[Partial, Pairs | None]:
         """The job's sum. With it may come all the pairs that matter, if there are at most `most_pairs`."""
 
-    def neighbours(self, job: Job, k: int) -> Neighbours: ...
+    def neighbours(self, job: Job, k: int) -> Neighbours:
+        """Candidates in any order, among which are each query's k nearest."""
 
     def pairs(self, job: Job) -> Iterator[Pairs | Tensor]:
         """The pairs that matter, each either listed or in a tile [N, M] of distances that is elsewhere infinite.

@@ -11,7 +11,7 @@ from lapgan_fast.parzen import soundness, tuning
 from lapgan_fast.parzen.backend import JobShape, Traits
 from lapgan_fast.parzen.jobs import Job, Method, ProjectedCodes, QuantisedCodes, RoundedRows
 from lapgan_fast.parzen.soundness import Rounding
-from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest, merge
+from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, merge
 
 _DTYPES: dict[torch.dtype, int | None] = {dtype: position for position, dtype in enumerate(backends.DTYPES)}
 _DTYPES[torch.int64] = None
@@ -222,7 +222,7 @@ def neighbours(job: Job, k: int) -> Neighbours:
     distance = job.floor.new_empty(job.plan.segments * queries, k)
     index = torch.empty_like(distance, dtype=torch.int64)
     scan.native.neighbours(_array(distance), _array(index), scan.threads)
-    return closest([*map(Neighbours, distance.split(queries), index.split(queries))], k)
+    return Neighbours(torch.cat(distance.split(queries), 1), torch.cat(index.split(queries), 1))
 
 
 def pairs(job: Job) -> Iterator[Pairs | Tensor]:

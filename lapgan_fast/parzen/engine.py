@@ -13,7 +13,7 @@ from lapgan_fast.parzen.backend import JobShape
 from lapgan_fast.parzen.index import encode
 from lapgan_fast.parzen.jobs import Job, Method, Plan, ScreenFailed, codes_of_rows, slices
 from lapgan_fast.parzen.planner import Choice, Prepared
-from lapgan_fast.parzen.samples import SampleSet
+from lapgan_fast.parzen.samples import SampleSet, value_range
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, Terms, closest, merge
 
 Result = TypeVar("Result")
@@ -95,7 +95,7 @@ def plan_call(samples: SampleSet, prepared: Prepared | None, x: Tensor, terms: T
 
 def _largest_magnitude(x: Tensor) -> float:
     """NaN if any value is."""
-    lowest, highest = torch.stack(torch.aminmax(x)).tolist()
+    lowest, highest = value_range(x)
     return max(-lowest, highest)
 
 

@@ -196,6 +196,8 @@ class Parzen:
 
     def _rows_at(self, indices: Tensor) -> Tensor:
         """The samples at these positions among those of all ranks, on our device."""
+        if self._shards.group is None:
+            return self.samples[indices.to(self.samples.device)].to(self.device)
         result = self.samples.new_empty(len(indices), *self.samples.shape[1:], device=self.device)
         start = 0
         for rank, count in enumerate(self._shards.counts):

@@ -10,7 +10,7 @@ from lapgan_fast.parzen import index, soundness, tuning
 from lapgan_fast.parzen.bounds import Bound, ProjectionBound, QuantisationBound
 from lapgan_fast.parzen.index import Index
 from lapgan_fast.parzen.jobs import Method, Plan
-from lapgan_fast.parzen.samples import SampleSet, Statistics, spaced_indices
+from lapgan_fast.parzen.samples import SampleSet, Statistics, spaced_indices, value_range
 from lapgan_fast.parzen.terms import Terms
 
 
@@ -68,11 +68,11 @@ def window_of(samples: SampleSet, tol: float | None) -> float:
 def _float32_suffices(terms: Terms, tol: float, samples: int) -> bool:
     if not terms.query_precision.numel() or not samples:
         return True
-    extremes = [*torch.aminmax(terms.query_precision)]
+    lowest, highest = value_range(terms.query_precision)
+    lowest_sample_precision, lowest_log_weight = 1.0, 0.0
     if terms.sample_precision is not None and terms.log_weight is not None:
-        extremes += [terms.sample_precision.min(), terms.log_weight.nan_to_num(neginf=0).min()]
-    lowest, highest, *of_samples = torch.stack(extremes).tolist()
-    lowest_sample_precision, lowest_log_weight = of_samples or (1.0, 0.0)
+        lows = [terms.sample_precision.min(), terms.log_weight.nan_to_num(neginf=0).min()]
+        lowest_sample_precision, lowest_log_weight = torch.stack(lows).tolist()
     return (
         soundness.LEAST_PRECISION < lowest <= highest < soundness.MOST_PRECISION
         and lowest_sample_precision > soundness.LEAST_SAMPLE_PRECISION
@@ -176,8 +176,10 @@ class _Probe:
 
     def _new_projection(self, cost_to_beat: float) -> tuple[float, Bound | None]:
         width = index.code_width(self.samples, self.queries)
-        encoding = self._encoding_cost(width)
-        if not width or tuning.HEAD + tuning.COMPARISON_COST + encoding >= cost_to_beat:
+        dimensions, encoding = self.samples.dimensions, self._encoding_cost(width)
+        fitting = tuning.FIT_OVERHEAD + tuning.FIT_COST * width**2 * dimensions
+        at_best = tuning.HEAD + tuning.COMPARISON_COST + self._refinement_cost(tuning.GOOD_PASSING_SHARE)
+        if not width or fitting / (self.queries * self.samples.count) + encoding + at_best >= cost_to_beat:
             return math.inf, None
         rough_width = min(tuning.CODE_WIDTHS)
         rough_rows = self.pilot[:: max(1, len(self.pilot) // (4 * rough_width))]

@@ -9,7 +9,7 @@ from lapgan_fast.parzen import soundness
 from lapgan_fast.parzen.backend import JobShape, Traits
 from lapgan_fast.parzen.jobs import Job, Method, RoundedRows
 from lapgan_fast.parzen.soundness import Rounding
-from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest
+from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial
 
 # A job holds every difference of its pairs.
 _JOB_QUERIES, _JOB_DIFFERENCES = 64, 2**22
@@ -103,7 +103,7 @@ def sums(job: Job, most_pairs: int) -> tuple[Partial, Pairs | None]:
 
 def neighbours(job: Job, k: int) -> Neighbours:
     _, j, distance = _all_pairs(job)
-    return closest([Neighbours(distance, j.expand_as(distance))], k)
+    return Neighbours(distance, j.expand_as(distance))
 
 
 def pairs(job: Job) -> Iterator[Pairs | Tensor]:

@@ -25,6 +25,12 @@ def spaced_indices(total: int, wanted: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device) * total // count
 
 
+def value_range(values: Tensor) -> tuple[float, float]:
+    """The least and the greatest, which are NaN if any value is."""
+    lowest, highest = torch.aminmax(values)
+    return lowest.item(), highest.item()
+
+
 class SampleSet:
     """Samples [N, D] for queries on `device`. If they lie elsewhere, their rows are copied there chunk by chunk."""
 
@@ -66,7 +72,7 @@ class SampleSet:
 
     def measure(self) -> Statistics:
         """From a few of the samples, of which there must be at least one."""
-        rows = self.spaced(tuning.CENTRE_ROWS)[1].to(torch.float64, copy=True)
+        rows = self.rows(slice(None, None, -(-self.count // tuning.CENTRE_ROWS))).to(torch.float64, copy=True)
         mean = rows.mean(0)
         largest = torch.linalg.vector_norm(mean, torch.inf).item()
         if not math.isfinite(largest):

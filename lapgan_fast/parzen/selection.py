@@ -14,6 +14,7 @@ _FITTED_POINTS, _WIDEST_GAP = 5, 0.2
 _GAP_IN_ONE_DIMENSION, _NARROWEST_GAP = 2.0, 0.06
 # Points that are added at once, beyond the grid's end or inside one of its gaps.
 _ADDED_POINTS = 3
+_INTERPOLATED_POINTS = 2001
 
 
 def best_sigma(mean_log_density: Callable[[Tensor], Tensor], nearest: Tensor, dimensions: int) -> float:
@@ -65,7 +66,5 @@ def _interpolated_maximum(scores: dict[float, float], best: float) -> float:
     fitted = grid[first : first + _FITTED_POINTS]
     powers = np.vander(np.array(fitted) - best)
     polynomial = np.linalg.solve(powers, [scores[point] - scores[best] for point in fitted])
-    # The real part of any root is as good a candidate as another point, since the candidates are compared.
-    offsets = np.append(np.roots(np.polyder(polynomial)).real, 0.0)
-    offsets = offsets.clip(grid[position - 1] - best, grid[position + 1] - best)
+    offsets = np.linspace(grid[position - 1] - best, grid[position + 1] - best, _INTERPOLATED_POINTS)
     return best + float(offsets[np.polyval(polynomial, offsets).argmax()])

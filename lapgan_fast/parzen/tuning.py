@@ -27,6 +27,10 @@ TAIL_ENTRY_COST, TAIL_PAIR_COST = 4, 200
 REFINEMENT_DIMENSION_COST, REFINEMENT_PAIR_COST = 4, 500
 # The cost of rounding one value to a byte, which is mostly that of reading it.
 QUANTISING_COST = 40
+# The cost of fitting and probing a basis: for each squared width times dimension, and for its many small calls.
+FIT_COST, FIT_OVERHEAD = 120, 6e8
+# The share of pairs that pass a projection's screen when it does well.
+GOOD_PASSING_SHARE = 0.01
 # The cost of a probe, most of which is the overhead of its torch calls.
 PROBE_COST = 5e7
 

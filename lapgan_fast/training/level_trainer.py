@@ -13,11 +13,11 @@ from lapgan_fast import nets
 from lapgan_fast.cascade import Level, derived_seed, net_spec
 from lapgan_fast.config import Config
 from lapgan_fast.nets import precision
+from lapgan_fast.ranks import RankGroup
 from lapgan_fast.training import optimizers
 from lapgan_fast.training.batches import Batch, Batches, Store, pixel_statistics, shifted
 from lapgan_fast.training.graphs import GraphedStep
 from lapgan_fast.training.randomness import LevelRandom, seed_default
-from lapgan_fast.training.ranks import RankGroup
 
 STATISTICS = ("discriminator", "generator", "real", "generated")  # two losses, and D's mean belief in each
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lapgan_fast import export, nets, run_data, runs
+from lapgan_fast import export, nets, ranks, run_data, runs
 from lapgan_fast.cascade import Cascade
 from lapgan_fast.config import Config, Layers
 from lapgan_fast.data import loader
@@ -19,7 +19,7 @@ from lapgan_fast.data.manifest import Manifest
 from lapgan_fast.data.sources import Wanted
 from lapgan_fast.data.splits import Data
 from lapgan_fast.runs import Progress, Run
-from lapgan_fast.training import folder, memory, monitor, ranks, schedule
+from lapgan_fast.training import folder, memory, monitor, schedule
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
 from lapgan_fast.training.loop import Budget, LevelLoop, Options

@@ -10,6 +10,7 @@ import parzen_truth
 import pytest
 import torch
 from PIL import Image
+from processes import torchrun
 
 import lapgan_fast as lf
 from lapgan_fast.cascade import Cascade
@@ -109,6 +110,44 @@ def test_parzen_gives_one_answer_from_every_kind_of_file(shapes, cli, tmp_path):
     assert "would replace an input" in cli("parzen", *files, "--out", files[0], fails=True)
     np.save(files[1], queries[:, :8])
     assert "differ in shape" in cli("parzen", *files, fails=True)
+
+
+def test_parzen_takes_features(cli, tmp_path):
+    queries, samples = (30 * rows.double() + 1e6 for rows in parzen_truth.draw("smooth", 40, 200, 24))
+    files = [tmp_path / "samples.npy", tmp_path / "queries.npy"]
+    np.save(files[0], samples), np.save(files[1], queries)
+    np.savez(both := tmp_path / "both.npz", train=samples, test=queries, labels=np.arange(200))
+    expected = parzen_truth.log_prob(queries, samples, 9)
+    for arguments in (files, [both, both]):
+        assert "40 queries, 200 samples, features as stored" in cli(
+            "parzen", *arguments, "--sigma", 9, "--out", tmp_path / "out.npy"
+        )
+        assert np.load(tmp_path / "out.npy") == pytest.approx(expected, abs=1e-4)
+    chosen = json.loads(cli("parzen", *files, "--validation", files[1], "--json"))["sigma"]
+    assert chosen == pytest.approx(lf.Parzen(samples).select_sigma(queries), rel=1e-3)
+    assert "no size" in cli("parzen", *files, "--size", 8, fails=True)
+    assert "does not exist" in cli("parzen", files[0], tmp_path / "missing.npy", fails=True)
+    queries[7, 3] = torch.nan
+    wrong = {
+        "row 7 of": queries,
+        "has 24 and": queries[:, 1:],
+        "holds images": np.zeros((3, 8, 8)),
+        "uint8": queries.byte(),
+    }
+    for message, array in wrong.items():
+        np.save(files[1], array)
+        assert message in cli("parzen", *files, "--sigma", 9, fails=True)
+
+
+def test_parzen_under_torchrun_gives_the_answer_of_one_process(shapes, cli, tmp_path):
+    files = [tmp_path / "samples.npy", tmp_path / "queries.npy"]
+    np.save(files[0], shapes[0][:91]), np.save(files[1], shapes[0][91:])
+    shared = json.loads(torchrun("-m", "lapgan_fast", "parzen", *files, "--json", "--out", tmp_path / "values.npy"))
+    alone = json.loads(cli("parzen", *files, "--json"))
+    assert [shared[key] for key in ("mean", "sigma")] == pytest.approx([alone["mean"], alone["sigma"]], rel=1e-3)
+    samples, queries = torch.tensor(shapes[0] / 255).split([91, 29])
+    expected = parzen_truth.log_prob(queries, samples, shared["sigma"])
+    assert np.load(tmp_path / "values.npy") == pytest.approx(expected, abs=1e-3)
 
 
 def test_ctrl_c_stops_a_long_scan():

@@ -10,9 +10,9 @@ import lapgan_fast as lf
 from lapgan_fast.config import Layers
 from lapgan_fast.data.images import Images
 from lapgan_fast.parzen.samples import SampleSet
+from lapgan_fast.ranks import RankGroup
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
-from lapgan_fast.training.ranks import RankGroup
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

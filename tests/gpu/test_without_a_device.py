@@ -13,10 +13,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lapgan_fast as lf
-from lapgan_fast import backends, runs
+from lapgan_fast import backends, ranks, runs
 from lapgan_fast.nets.precision import uses_bfloat16
 from lapgan_fast.pyramid import device_tables, tables
-from lapgan_fast.training import graphs, ranks
+from lapgan_fast.training import graphs
 
 
 @pytest.fixture

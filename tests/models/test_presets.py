@@ -8,9 +8,9 @@ from torch import nn
 import lapgan_fast as lf
 from lapgan_fast.config import Layers, presets
 from lapgan_fast.data.images import Images
+from lapgan_fast.ranks import RankGroup
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
-from lapgan_fast.training.ranks import RankGroup
 
 
 def trainer(preset, index, classes=10, **settings):

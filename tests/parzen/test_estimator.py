@@ -1,11 +1,10 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import parzen_truth as truth
 import pytest
 import torch
+from processes import torchrun
 from torch.testing import assert_close
 
 import lapgan_fast as lf
@@ -57,11 +56,7 @@ def test_the_selected_sigma_of_one_sample_is_the_deviation():
 
 
 def test_shards_give_the_answer_of_one_process():
-    script = Path(__file__).with_name("sharded.py")
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert result.stdout.count("agreed") == 2, result.stderr
+    assert torchrun(Path(__file__).with_name("sharded.py")).count("agreed") == 2
 
 
 @pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16], ids=str)

@@ -1,4 +1,7 @@
-"""Who trains what under torchrun: levels go to different ranks, and ranks that outnumber levels share them."""
+"""Who does what under torchrun.
+
+In training, levels go to different ranks, and ranks that outnumber levels share them. In scoring, rows do.
+"""
 
 import datetime
 import os
@@ -39,6 +42,14 @@ class World:
     rank: int
     size: int
     device: torch.device
+
+    @property
+    def group(self) -> Any:
+        return distributed.group.WORLD if self.size > 1 else None
+
+    def share(self, count: int) -> slice:
+        """This rank's part of so many rows."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def wait(self) -> None:
         if self.size > 1:
