@@ -22,7 +22,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 pybind11_add_module(_core NO_EXTRAS csrc/module.cpp csrc/runtime.cpp csrc/pyramid/bind.cpp csrc/pyramid/plan.cpp
-                    csrc/pyramid/table.cpp csrc/parzen/bind.cpp csrc/nets/bind.cpp csrc/nets/chain.cpp csrc/cuda/bind.cpp)
+                    csrc/pyramid/table.cpp csrc/parzen/bind.cpp csrc/nets/bind.cpp csrc/nets/chain.cpp csrc/cuda/bind.cpp
+                    csrc/scores/histograms.cpp)
 target_link_libraries(_core PRIVATE Threads::Threads)
 install(TARGETS _core DESTINATION lapgan_fast)
 

@@ -100,7 +100,7 @@ def score(op: str, size: str) -> Jobs:
     x, real = (images(counted(size, 10, 80), seed, 32) for seed in (0, 1))
     if op == "sliced_wasserstein":
         projections = np.random.default_rng(0).random((4 * 512, 128 * len(x)), np.float32)
-        return {"ours": lambda: lf.sliced_wasserstein(x, real), "floor: its sorts": lambda: np.sort(projections)}
+        return {"ours": lambda: lf.sliced_wasserstein(x, real), "sorting the projections": lambda: np.sort(projections)}
     if op == "as_fid28":
         return {"ours": lambda: lf.as_fid28(x), "floor: a copy": x.clone}
     if op == "FeatureNetwork":

@@ -163,6 +163,19 @@ def trees(cases: Cases) -> str:
     return table(["dimensions", *RACE], rows)
 
 
+def scores(cases: Cases) -> str:
+    rows = []
+    for name, case in cases.items():
+        call, count, encoder = re.findall(r"\w+", name)
+        race = against_best(case) if len(case["seconds"]) > 1 else [duration(case["seconds"]["ours"]), "", "", ""]
+        remarks = [f"differs by {case['difference']:.0e}".replace("0e+00", "0")] if "difference" in case else []
+        remarks += [f"{case['peak_bytes']['ours'] / 2**20:.0f} MiB"] if "peak_bytes" in case else []
+        if race[1] == "torch.compile":
+            remarks.append(f"{case['seconds']['torch'] / case['seconds']['ours']:.1f}x eager torch")
+        rows.append(((call, int(count)), [f"`{call}`", f"{int(count):,}, {encoder}", *race, "; ".join(remarks)]))
+    return table(["score", "rows of each set", *RACE, ""], [row for _, row in sorted(rows)])
+
+
 def streaming(cases: Cases) -> str:
     rows = []
     for name, case in cases.items():
@@ -353,6 +366,7 @@ CPU_PARTS = {
     "small_sets": (small_sets, "small"),
     "trees": (trees, "tree"),
     "streaming": (streaming, "conditional|memory|mapped"),
+    "scores": (scores, "precision_recall|feature_likelihood|frechet_distance|kernel_distance"),
     "training": (training, "training"),
     "sampling": (sampling, "sampling"),
     "folders": (folders, "folder"),

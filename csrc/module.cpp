@@ -12,6 +12,7 @@ void bind_pyramid(pybind11::module_& module);
 void bind_planes(pybind11::module_& module);
 void bind_parzen(pybind11::module_& module);
 void bind_layers(pybind11::module_& module);
+void bind_histograms(pybind11::module_& module);
 }  // namespace lf
 
 PYBIND11_MODULE(_core, module) {
@@ -29,4 +30,5 @@ PYBIND11_MODULE(_core, module) {
   lf::bind_planes(module);
   lf::bind_parzen(module);
   lf::bind_layers(module);
+  lf::bind_histograms(module);
 }

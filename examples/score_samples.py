@@ -1,16 +1,15 @@
 """Score another model's samples: python score_samples.py samples.npy validation.npy test.npy
 
-Each file holds uint8 images [N, H, W, C]. `lapgan-fast parzen` does the same for any layout, range or folder.
+Each may be any source that `lf.load_images` reads. `lapgan-fast evaluate` gives these scores and more in one report.
 """
 
 import sys
 
-import numpy as np
 import torch
 
 import lapgan_fast as lf
 
-samples, validation, test = (torch.from_numpy(np.load(path)).movedim(-1, 1) / 255 for path in sys.argv[1:])
+samples, validation, test = (lf.load_images(path) for path in sys.argv[1:])
 
 score = lf.flat_likelihood(samples, validation, test).summary()
 print(f"Parzen log-likelihood {score['mean']:.1f} +/- {score['standard_error']:.1f} nats, for pixels in [0, 1]")

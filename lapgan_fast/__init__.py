@@ -14,10 +14,14 @@ from lapgan_fast.pyramid.ops import gaussian_pyramid, laplacian_pyramid, pyr_dow
 
 if TYPE_CHECKING:
     from lapgan_fast.cascade import Cascade
+    from lapgan_fast.data.public import load_images
     from lapgan_fast.evaluation.comparison import evaluate
-    from lapgan_fast.evaluation.features import FeatureNetwork, as_fid28, frechet_distance, kernel_distance
+    from lapgan_fast.evaluation.distances import frechet_distance, kernel_distance
+    from lapgan_fast.evaluation.encoders import FeatureNetwork, as_fid28
+    from lapgan_fast.evaluation.feature_likelihood import feature_likelihood
     from lapgan_fast.evaluation.likelihood import flat_likelihood, multiscale_likelihood
     from lapgan_fast.evaluation.memorisation import memorisation
+    from lapgan_fast.evaluation.precision_recall import precision_recall
     from lapgan_fast.evaluation.wasserstein import sliced_wasserstein
     from lapgan_fast.runs import load
     from lapgan_fast.training.trainer import train
@@ -26,7 +30,11 @@ if TYPE_CHECKING:
 _LAZY = {
     "Cascade": "cascade",
     "evaluate": "evaluation.comparison",
-    **dict.fromkeys(["FeatureNetwork", "as_fid28", "frechet_distance", "kernel_distance"], "evaluation.features"),
+    **dict.fromkeys(["FeatureNetwork", "as_fid28"], "evaluation.encoders"),
+    **dict.fromkeys(["frechet_distance", "kernel_distance"], "evaluation.distances"),
+    "feature_likelihood": "evaluation.feature_likelihood",
+    "precision_recall": "evaluation.precision_recall",
+    "load_images": "data.public",
     **dict.fromkeys(["flat_likelihood", "multiscale_likelihood"], "evaluation.likelihood"),
     "memorisation": "evaluation.memorisation",
     "sliced_wasserstein": "evaluation.wasserstein",
@@ -36,9 +44,10 @@ _LAZY = {
 
 __all__ = [
     "Cascade", "FeatureNetwork", "Filter", "LaplacianLoss", "Parzen", "as_fid28", "backend", "blend", "evaluate",
-    "flat_likelihood", "frechet_distance", "gaussian_pyramid", "kernel_distance", "laplacian_loss", "laplacian_pyramid",
-    "load", "memorisation", "multiscale_likelihood", "nearest", "parzen_conditional", "parzen_log_prob", "parzen_mean",
-    "parzen_sweep", "pyr_down", "pyr_up", "reconstruct", "sliced_wasserstein", "train",
+    "feature_likelihood", "flat_likelihood", "frechet_distance", "gaussian_pyramid", "kernel_distance",
+    "laplacian_loss", "laplacian_pyramid", "load", "load_images", "memorisation", "multiscale_likelihood", "nearest",
+    "parzen_conditional", "parzen_log_prob", "parzen_mean", "parzen_sweep", "precision_recall", "pyr_down", "pyr_up",
+    "reconstruct", "sliced_wasserstein", "train",
 ]  # fmt: skip
 
 

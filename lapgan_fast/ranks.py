@@ -51,6 +51,13 @@ class World:
         """This rank's part of so many rows."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    def gathered(self, value: Any) -> list[Any]:
+        """Every rank's value, in order."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
     def wait(self) -> None:
         if self.size > 1:
             distributed.barrier()

@@ -1,6 +1,5 @@
 """The arguments of `lapgan-fast`. This is a package of its own so that --help need not wait for torch to load."""
 
-import json
 import os
 import re
 import sys
@@ -20,7 +19,8 @@ app = typer.Typer(
 )
 
 EXTRAS = {
-    "mlxtend": "demo", "timm": "fid", "lmdb": "lsun", "pyarrow": "parquet",
+    "mlxtend": "demo", "lmdb": "lsun", "pyarrow": "parquet",
+    "timm": "fid", "transformers": "fid", "huggingface_hub": "fid", "torch_fidelity": "fid",
     "flask": "study", "waitress": "study", "tensorboard": "tensorboard",
 }  # fmt: skip
 
@@ -134,38 +134,54 @@ def sample(
 
 @app.command()
 def evaluate(
-    runs: Runs,
-    data: Data = None,
+    sources: Annotated[
+        list[str], Argument(help="Runs, `shipped`, and any model's samples: arrays, folders, or [N, D] features.")
+    ],
+    data: Annotated[
+        str | None, Option(help="The real images or features. By default, those that the first run was trained on.")
+    ] = None,
+    encoder: Annotated[
+        str | None,
+        Option(
+            help="Adds the Fréchet and kernel distances, precision, recall and FLD. It is dinov2, a timm model, "
+            "inception for the standard FID network, or a file of that network's weights."
+        ),
+    ] = None,
+    encoder_size: Annotated[
+        int | None, Option(min=1, help="The side at which it sees images. By default, its own.")
+    ] = None,
     as_json: Json = False,
     html: Annotated[Path | None, Option(help="Also write a report with pictures.")] = None,
     samples: Annotated[int | None, Option(min=1, help="For the likelihoods: 50,000, or fewer of large images.")] = None,
     test: Annotated[int | None, Option(min=1, help="Test images: 10,000, and 1,000 for the multi-scale score.")] = None,
     draws: Annotated[int, Option(min=1, help="Per test image and level in the multi-scale score.")] = 16,
     z_scored: Annotated[bool, Option("--z-scored", help="Standardise each pixel position, as the paper did.")] = False,
-    fid: Annotated[bool, Option("--fid", help="Add FID and KID.")] = False,
-    fid28: Annotated[bool, Option("--fid-28", help="Add them on stretched 28x28 crops.")] = False,
-    fid_samples: Annotated[int, Option(min=2, help="Samples and test images for FID.")] = 5000,
-    fid_weights: Annotated[
-        str, Option(help="A timm model on the Hugging Face hub, or its folder.")
-    ] = "timm/inception_v3.tv_in1k",
+    fid: Annotated[bool, Option("--fid", help="Use --fid-weights as the encoder.")] = False,
+    fid28: Annotated[bool, Option("--fid-28", help="As --fid, with stretched 28x28 crops for the encoder.")] = False,
+    fid_samples: Annotated[
+        int | None, Option(min=2, help="Samples and test images to encode: 5,000, or all of given features.")
+    ] = None,
+    fid_weights: Annotated[str, Option(help="The encoder of --fid and --fid-28.")] = "timm/inception_v3.tv_in1k",
+    fld_train: Annotated[int | None, Option(min=4, help="Training images for FLD. By default, --fid-samples.")] = None,
     features: Annotated[bool, Option("--features", help="Also seek copies in a network's feature space.")] = False,
-    feature_weights: Annotated[str, Option(help="As --fid-weights, for --features.")] = "timm/resnet18.a1_in1k",
+    feature_weights: Annotated[str, Option(help="The timm model of --features.")] = "timm/resnet18.a1_in1k",
     seed: Annotated[int, Option(min=0)] = 0,
+    size: Annotated[str | None, Option(metavar="N|HxW", help="Scale and centre-crop the samples to this size.")] = None,
     layout: Layout = None,
-    pixel_range: Range = None,
+    pixel_range: Annotated[tuple[float, float] | None, Option(metavar="BLACK WHITE", help="Of the data.")] = None,
+    sample_range: Annotated[tuple[float, float] | None, Option(metavar="BLACK WHITE", help="Of the samples.")] = None,
     device: Device = None,
 ) -> None:
-    """Compare runs, beside controls: likelihoods, sliced Wasserstein distance, memorisation and FID."""
-    import lapgan_fast
-    from lapgan_fast import files, outputs
-    from lapgan_fast.evaluation import report
+    """Compare runs and any model's samples with real data, and say what the scores mean."""
+    from lapgan_fast.commands.evaluate import evaluate
 
-    if html is not None:
-        outputs.check(html, [data], runs)
-        html.parent.mkdir(parents=True, exist_ok=True)
-    comparison = lapgan_fast.evaluate(
-        runs,
+    evaluate(
+        sources,
         data,
+        as_json,
+        html,
+        encoder=encoder,
+        encoder_size=encoder_size,
         samples=samples,
         test=test,
         draws=draws,
@@ -174,19 +190,15 @@ def evaluate(
         fid28=fid28,
         fid_samples=fid_samples,
         fid_weights=fid_weights,
+        fld_train=fld_train,
         neighbour_weights=feature_weights if features else None,
         seed=seed,
+        size=_size(size),
         layout=layout,
         pixel_range=pixel_range,
+        sample_range=sample_range,
         device=device,
     )
-    tables = report.tables(comparison.scores)
-    if as_json:
-        print(json.dumps(comparison.scores, indent=1))
-    else:
-        report.print_tables(tables)
-    if html is not None:
-        files.write_text(html, report.page("Evaluation", tables, comparison.pictures))
 
 
 @app.command()

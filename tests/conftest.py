@@ -119,6 +119,14 @@ def shapes_file(shapes, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def distinct_test_file(shapes, tmp_path_factory):
+    """Many of the shapes are near-duplicates. Here they are the training split, and no test image is like one."""
+    path = tmp_path_factory.mktemp("data") / "distinct.npz"
+    np.savez(path, x_train=shapes[0], x_test=np.random.default_rng(1).integers(0, 256, (20, 16, 16, 3), np.uint8))
+    return path
+
+
+@pytest.fixture(scope="session")
 def trained(shapes_file, tmp_path_factory):
     """A run folder. Tests must not change it."""
     run = tmp_path_factory.mktemp("runs") / "shapes"

@@ -61,11 +61,12 @@ def _with_whole_labels(images: Images, split: str) -> Images:
     return images.subset(np.flatnonzero(~lacking))
 
 
-def load_images(source: Any, wanted: Wanted, hints: Hints, prefer: str = "train") -> Images:
-    """All the images of a source, or the preferred split of one that has splits."""
-    splits = _find(source, wanted, hints, labelled=True, for_training=False).in_use()
-    if len(splits) > 1 and prefer not in splits:
-        raise ValueError(f"{source} has images for {' and '.join(splits)}, but none for {prefer}")
+def load_images(source: Any, wanted: Wanted, hints: Hints, prefer: str = "train", insist: bool = False) -> Images:
+    """The preferred split of a source that has splits. Of any other, all the images, unless we `insist`."""
+    found = _find(source, wanted, hints, labelled=True, for_training=False)
+    splits = found.splits if insist and prefer in found.splits else found.in_use()
+    if (insist or len(splits) > 1) and prefer not in splits:
+        raise ValueError(f"{_name(source)} has images for {' and '.join(splits)}, but none for {prefer}")
     images = splits[prefer] if len(splits) > 1 else next(iter(splits.values()))
     _say(source, f"{_described(images, len(images))}{f', its {prefer} split' if len(splits) > 1 else ''}")
     return images
@@ -86,16 +87,15 @@ def _described(images: Images, count: int) -> str:
     return f"{count:,} {'grey' if channels == 1 else 'colour'} images of {height}x{width}"
 
 
+def _name(source: Any) -> str:
+    if is_name(source):
+        return f"The built-in {source}"
+    return str(source) if isinstance(source, (str, os.PathLike)) else "Data"
+
+
 def _say(source: Any, text: str) -> None:
     if os.environ.get("RANK", "0") == "0":
-        name = (
-            f"The built-in {source}"
-            if is_name(source)
-            else source
-            if isinstance(source, (str, os.PathLike))
-            else "Data"
-        )
-        terminal.note(f"{name}: {text}")
+        terminal.note(f"{_name(source)}: {text}")
 
 
 def _find(source: Any, wanted: Wanted, hints: Hints, labelled: bool, for_training: bool) -> Found:

@@ -33,6 +33,8 @@ LEAST_SPREAD, MOST_SPREAD, MOST_VALUE = 1e-9, 1e9, 1e12
 LEAST_PRECISION, MOST_PRECISION, LEAST_SAMPLE_PRECISION = 1e-20, 1e20, 1e-10
 # With a larger squared norm, a bound's float32 arithmetic could overflow. All of such a row's pairs are refined.
 MOST_CODE_NORM = 1e36
+# A distance within this share of a ball's radius is computed again in float64. A trusted distance errs far less.
+BALL_MARGIN = 1e-4
 # exp of less than this is negligible in float64, and slow to compute.
 LEAST_EXPONENT = -700
 

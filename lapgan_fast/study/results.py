@@ -85,6 +85,7 @@ def write(folder: Path) -> int:
     people = report.Table(
         "Participants", ["name", "answers"], [[name, str(count)] for (_, name), count in counts.items()]
     )
-    pictures = {"Against time": {"Means over participants, with 95% bootstrap intervals": _plot(found)}}
-    files.write_text(folder / "report.html", report.page("Real or generated?", [people, shares], pictures))
+    caption = "Means over participants, with 95% bootstrap intervals"
+    plot = report.Gallery("Against time", {caption: _plot(found)}, enlarged=False)
+    files.write_text(folder / "report.html", report.page("Real or generated?", [people, shares, plot]))
     return len(answers)

@@ -12,7 +12,7 @@ from torch import Tensor
 from lapgan_fast import export, run_data, runs, terminal
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.images import centre_crop
-from lapgan_fast.evaluation.comparison import common_crop
+from lapgan_fast.evaluation.lineup import common_crop
 from lapgan_fast.study.store import REAL, Store
 
 IMAGES_PER_SOURCE = 500
@@ -31,7 +31,10 @@ def prepare(folder: Path, run_folders: Sequence[Path], data: Any, hints: Hints) 
     """Start a study in `folder`, or open the one there if it is of the same models and data."""
     cascades = {f"run {terminal.printable(name)}": runs.load(name) for name in run_folders}
     configs = [cascade.config for cascade in cascades.values()]
-    test, crop = run_data.for_evaluation(run_folders, configs, data, hints).test, common_crop(configs)
+    test, crop = (
+        run_data.for_evaluation(run_folders, configs, data, hints).test,
+        common_crop([config.crop for config in configs]),
+    )
     digests = [hashlib.sha256() for _ in cascades]
     for digest, cascade in zip(digests, cascades.values()):
         for tensor in cascade.state_dict().values():

@@ -25,7 +25,9 @@ def test_evaluate_prints_runs_beside_controls(trained, shapes_file, cli, tmp_pat
     assert all(words in text for words in ("[flat]", "pixels [0, 1]", "Multi-scale", "control: no detail", "passes"))
     page = (tmp_path / "report.html").read_text()
     assert (
-        "&lt;b&gt;[flat]" in page and "<b>" not in page and page.count('src="data:image/png') == page.count("src=") == 4
+        "&lt;b&gt;[flat]" in page
+        and "<b>" not in page
+        and page.count('src="data:image/png') == page.count("src=") == 12
     )
 
     rows = json.loads(cli("evaluate", trained, flat, *QUICK, "--json"))["rows"]
@@ -48,13 +50,13 @@ def test_the_flat_score_is_that_of_the_samples_in_z_scored_pixels(trained, shape
     )
 
 
-def test_a_model_that_copies_is_flagged(trained, shapes, cli, monkeypatch):
+def test_a_model_that_copies_is_flagged(trained, shapes, distinct_test_file, cli, monkeypatch):
     monkeypatch.setattr(
         Cascade,
         "stream",
         lambda self, *_, **__: [torch.from_numpy(shapes[0]).permute(0, 3, 1, 2).to(self.device) / 256],
     )
-    assert "COPIES ITS DATA" in cli("evaluate", trained, *QUICK)
+    assert "COPIES ITS DATA" in cli("evaluate", trained, *QUICK, "--data", distinct_test_file)
 
 
 def test_fid_and_feature_neighbours_with_weights_from_a_folder(trained, cli, tmp_path, monkeypatch):

@@ -12,9 +12,9 @@ timm = pytest.importorskip("timm")
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def saved_network(folder, mean=MEAN):
+def saved_network(folder, mean=MEAN, interpolation="bilinear"):
     torch.manual_seed(0)
-    overlay = {"mean": mean, "std": DEVIATION, "input_size": (3, 32, 32)}
+    overlay = {"mean": mean, "std": DEVIATION, "input_size": (3, 32, 32), "interpolation": interpolation}
     model = timm.create_model("test_resnet", pretrained_cfg_overlay=overlay).eval()
     folder.mkdir(exist_ok=True)
     timm.models.save_for_hf(model, folder, safe_serialization=True)
@@ -38,11 +38,68 @@ def test_a_network_gets_its_own_size_and_statistics(tmp_path):
         network(images.movedim(1, -1))
 
 
-def test_large_images_are_reduced_as_pillow_reduces_them(tmp_path):
-    saved_network(tmp_path)
-    network, large = lf.FeatureNetwork(str(tmp_path)), torch.rand(1, 1, 200, 170)
-    small = Image.fromarray(large[0, 0].numpy()).resize((32, 32), Image.Resampling.BILINEAR)
-    assert_close(network(large), network(np.array(small)[None, None]), atol=1e-5, rtol=1e-4)
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(200, 170), (9, 11)])
+def test_images_are_resized_as_pillow_does_with_the_networks_filter(tmp_path, interpolation, size):
+    saved_network(tmp_path, interpolation=interpolation)
+    network, image = lf.FeatureNetwork(str(tmp_path)), torch.rand(1, 1, *size)
+    resized = Image.fromarray(image[0, 0].numpy()).resize((32, 32), Image.Resampling[interpolation.upper()])
+    assert_close(network(image), network(np.array(resized).clip(0, 1)[None, None]), atol=1e-5, rtol=1e-4)
+
+
+def test_dinov2_equals_its_own_pipeline(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=56)
+    model, square = transformers.Dinov2Model(config).eval(), {"height": 56, "width": 56}
+    processor = transformers.BitImageProcessor(size=square, crop_size=square, image_mean=MEAN, image_std=DEVIATION)
+    model.save_pretrained(tmp_path), processor.save_pretrained(tmp_path)
+    images = torch.randint(60, 200, (3, 3, 20, 20), dtype=torch.uint8)
+    with torch.no_grad():
+        expected = model(**processor(list(images), return_tensors="pt")).pooler_output
+    # That pipeline rounds the enlarged image to bytes.
+    assert_close(lf.FeatureNetwork(tmp_path)(images), expected, atol=0.01, rtol=0)
+    with pytest.raises(OSError, match="multiple of 14"):
+        lf.FeatureNetwork(tmp_path, 30)
+
+
+class _RunsCode:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_the_fid_inception_equals_torch_fidelitys_own_pipeline(tmp_path, monkeypatch):
+    torch_fidelity = pytest.importorskip("torch_fidelity")
+    from torch_fidelity import feature_extractor_inceptionv3 as inception
+    from torch_fidelity.utils import extract_featuresdict_from_input_id
+
+    with monkeypatch.context() as patch:
+        patch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: None)
+        patch.setattr(inception.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        weights = inception.FeatureExtractorInceptionV3("inception", ["2048"]).state_dict()
+    for values in weights.values():
+        if values.ndim == 4:
+            torch.nn.init.kaiming_normal_(values)
+    torch.save(weights, path := tmp_path / "random.pth")
+    images = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+
+    class Images(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            return images[index]
+
+    extractor = torch_fidelity.FeatureExtractorInceptionV3("inception", ["2048"], feature_extractor_weights_path=path)
+    options = {"input1": Images(images), "cuda": False, "verbose": False, "save_cpu_ram": True}
+    expected = extract_featuresdict_from_input_id(1, extractor, **options)["2048"]
+    network = lf.FeatureNetwork(path, device="cpu")
+    assert expected.std(0).mean() > 1e-3 and not network.is_standard
+    assert_close(network(images / 255), expected)
+
+    torch.save({"weight": _RunsCode(tmp_path / "ran")}, path)
+    with pytest.raises(OSError, match="not a plain dictionary"):
+        lf.FeatureNetwork(path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_cached_features_belong_to_the_preprocessing_too(tmp_path):
@@ -68,8 +125,8 @@ def test_fid_takes_its_test_images_from_all_classes(shapes, tmp_path, monkeypatc
     saved_network(tmp_path / "network")
     real = []
 
-    def recording(network, images, cached=False):
-        real.extend(images if cached and not real else [])
+    def recording(network, images, **_):
+        real.extend([] if real else images)
         return images.mean((2, 3))
 
     monkeypatch.setattr(lf.FeatureNetwork, "__call__", recording)

@@ -149,13 +149,52 @@ def test_sliced_wasserstein_sees_the_level_that_differs():
     assert changed["32x32"] == pytest.approx(same["32x32"], rel=1e-3) and changed["16x16"] > 5 * same["16x16"]
 
 
-def test_fid_and_kid_agree_with_torchmetrics():
-    fid, kid = pytest.importorskip("torchmetrics.image.fid"), pytest.importorskip("torchmetrics.image.kid")
-    x, y = torch.randn(2, 200, 30, dtype=torch.float64) @ torch.rand(2, 30, 30, dtype=torch.float64)
-    expected = fid._compute_fid(x.mean(0), x.T.cov(), y.mean(0), y.T.cov())
-    assert lf.frechet_distance(x, y) == pytest.approx(expected.item(), rel=1e-6)
-    assert lf.kernel_distance(x, y) == pytest.approx(kid.poly_mmd(x, y).item(), rel=1e-9)
-    assert lf.frechet_distance(x[:10], x[:10] + 2) == pytest.approx(4 * 30)
+@pytest.mark.parametrize("kind", ["noise", "sparse"])
+def test_sliced_wasserstein_equals_the_mean_difference_of_sorted_projections(kind):
+    sets = torch.rand(2, 30, 3, 15, 19) ** torch.tensor([1, 2]).view(2, 1, 1, 1, 1)
+    if kind == "sparse":
+        sets *= torch.rand_like(sets) < 0.002
+    source, patches = torch.Generator().manual_seed(5), []
+    for images in sets.double():
+        tops, lefts = (torch.randint(side - 6, (30, 128), generator=source).tolist() for side in (15, 19))
+        found = [
+            image[:, t : t + 7, x : x + 7] for image, *corners in zip(images, tops, lefts) for t, x in zip(*corners)
+        ]
+        deviation, mean = torch.std_mean(found := torch.stack(found), (0, 2, 3), keepdim=True)
+        patches.append(((found - mean) / deviation).flatten(1))
+    directions = torch.nn.functional.normalize(torch.randn(512, 147, generator=source)).double()
+    ours, theirs = ((directions @ rows.T).sort().values for rows in patches)
+    expected = 1000 * (ours - theirs).abs().mean().item()
+    assert expected > 10 and lf.sliced_wasserstein(*sets, seed=5) == {"15x19": pytest.approx(expected, abs=0.1)}
+
+
+def _pictures(count, side):
+    """Smooth shapes with fine grain, which a shift of two pixels takes far from themselves."""
+    coarse = torch.nn.functional.interpolate(torch.rand(count, 3, 8, 8), side, mode="bicubic")
+    return (coarse + 0.1 * torch.randn_like(coarse)).clamp(0, 1)
+
+
+def _moved(images, down, right, mode):
+    side = images.shape[2]
+    return torch.nn.functional.pad(images, (4,) * 4, mode)[..., 4 - down :, 4 - right :][..., :side, :side]
+
+
+AUGMENTATIONS = {
+    "mirrored": lambda images: images.flip(3),
+    "rolled": lambda images: images.roll((2, -2), (2, 3)),
+    "moved over black": lambda images: _moved(images, 0, 2, "constant"),
+    "both, and by four": lambda images: _moved(images.flip(3), -4, 1, "reflect"),
+}
+
+
+@pytest.mark.parametrize("side", [28, 64])
+@pytest.mark.parametrize("augmentation", AUGMENTATIONS)
+def test_augmented_copies_are_flagged_and_their_originals_named(augmentation, side):
+    train, held_out, fresh = _pictures(200, side), _pictures(60, side), _pictures(30, side)
+    copies = AUGMENTATIONS[augmentation](train[::20]) + 0.02 * torch.randn(10, 3, side, side)
+    found = lf.memorisation(torch.cat([copies, fresh]), train.split(70), held_out)
+    assert found.flagged and found.held_out_copies == 0
+    assert found.original.tolist() == [*range(0, 200, 20), *[-1] * 30]
 
 
 def test_fid28_crops_and_stretches():
