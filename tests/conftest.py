@@ -119,10 +119,13 @@ def shapes_file(shapes, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def distinct_test_file(shapes, tmp_path_factory):
-    """Many of the shapes are near-duplicates. Here they are the training split, and no test image is like one."""
-    path = tmp_path_factory.mktemp("data") / "distinct.npz"
-    np.savez(path, x_train=shapes[0], x_test=np.random.default_rng(1).integers(0, 256, (20, 16, 16, 3), np.uint8))
+def noise_file(tmp_path_factory):
+    """Data of the shapes' size. Many of the shapes are near-duplicates, but no two of these images are alike."""
+    path, images = (
+        tmp_path_factory.mktemp("data") / "noise.npz",
+        np.random.default_rng(1).integers(0, 256, (80, 16, 16, 3), np.uint8),
+    )
+    np.savez(path, x_train=images[:60], x_test=images[60:])
     return path
 
 

@@ -15,7 +15,7 @@ def evaluate(sources: list[str], data: str | None, as_json: bool, html: Path | N
         folders = [folder for folder in map(lineup.run_folder, sources) if folder]
         outputs.check(html, [data, options["encoder"], *sources], folders)
         html.parent.mkdir(parents=True, exist_ok=True)
-    found = comparison.evaluate(sources, data, **options)
+    found = comparison.evaluate(sources, data, all_ranks=True, **options)
     if found is None:  # Under torchrun, only the first rank reports.
         return
     parts = explain(found)

@@ -1,5 +1,6 @@
 """`lf.evaluate`: runs, other models' samples and the controls, under the same scores and on the same real data."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +59,7 @@ def evaluate(
     sample_range: tuple[float, float] | None = None,
     device: torch.device | str | None = None,
     generator: nets.Factory | None = None,
+    all_ranks: bool = False,
 ) -> Comparison | None:
     """Score runs and sets of samples on `data`, which is by default the first run's own.
 
@@ -65,9 +67,11 @@ def evaluate(
     those, or a mapping from their names. An `encoder` adds the scores on features; see `FeatureNetwork`. The other
     arguments are the options of `lapgan-fast evaluate`.
 
-    Under torchrun, all ranks share the encoding. Rank 0 then scores alone, and the others return None.
+    With `all_ranks`, every process of torchrun must call this, and they share the encoding. Rank 0 then scores
+    alone, and the others return None.
     """
-    with ranks.joined(runs.default_device(device)) as world:
+    device = runs.default_device(device)
+    with ranks.joined(device) if all_ranks else nullcontext(ranks.World(0, 1, device)) as world:
         hints = Hints(layout, pixel_range), Hints(layout, sample_range, "--sample-range")
         reading = Reading((size, size) if isinstance(size, int) else size, *hints, world.device, seed, generator)
         found = lineup.assemble(lineup.named_sources(sources), data, reading)

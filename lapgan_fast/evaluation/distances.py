@@ -71,7 +71,7 @@ def _kernel_sum(left: Tensor, right: Tensor) -> float:
     for some_left in left.split(_KERNEL_TILE[0]):
         scaled = some_left / left.shape[1]
         for some_right in right.split(_KERNEL_TILE[1]):
-            total += backend.product(some_right, None, scaled)[0].add_(1).pow_(3).sum(1).sum(dtype=torch.float64)
+            total += backend.product(some_right, None, scaled).dots.add_(1).pow_(3).sum(1).sum(dtype=torch.float64)
     return float(total)
 
 

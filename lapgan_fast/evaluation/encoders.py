@@ -21,6 +21,7 @@ from lapgan_fast.parzen.inputs import Array
 from lapgan_fast.pixels import check_scale
 
 INCEPTION = "timm/inception_v3.tv_in1k"  # torchvision's weights, which FID-28 uses
+INCEPTION_SIDE = 299
 STANDARD_INCEPTION = "inception"  # the weights that published FIDs use
 ALIASES = {"dinov2": "facebook/dinov2-small"}
 # The start of the SHA-256 of the standard weights' file, which is also the end of its name.

@@ -42,13 +42,13 @@ def _first(rows: list[Row], key: str) -> Row | None:
 def _feature_scores(rows: list[Row]) -> Iterator[Score]:
     if about := _first(rows, "fid"):
         meaning = "How far the mean and covariance of the features are from those of real data. The usual headline."
-        yield Score(about["label"], LOWER, meaning, _values(rows, "fid", "fid"), is_plotted=True)
-        name = "KID x 1000" if about["label"] == "FID" else "Kernel distance x 1000"
-        meaning = "A like distance that is not inflated by having few samples."
+        yield Score(about["variant"], LOWER, meaning, _values(rows, "fid", "fid"), is_plotted=True)
+        name = "KID x 1000" if about["variant"] == "FID" else "Kernel distance x 1000"
+        meaning = "A similar distance that is not inflated by having few samples."
         yield Score(name, LOWER, meaning, _values(rows, "fid", "kid", 1000))
     if _first(rows, "precision_recall"):
         meanings = {
-            "precision": "The share of samples that lie among real data: do they look real?",
+            "precision": "The share of samples that lie among real data. Bland ones do well, so read recall too.",
             "recall": "The share of real data that lies among the samples: are they varied enough?",
             "density": "Like precision, but less swayed by odd real points. Above one, samples crowd the typical.",
             "coverage": "The share of real points with a sample close by. Like recall, but less swayed by odd samples.",
@@ -107,7 +107,7 @@ def _standing(score: Score, name: str) -> str:
         return ", as good as real data"
     if blurred is None:
         return ""
-    return ", better than blurred real data" if value < blurred else ", no better than blurred real data"
+    return ", better than blurred data" if value < blurred else ", no better than blurred data"
 
 
 def _summary(scores: dict[str, Any], lead: Score | None) -> Text:
@@ -139,6 +139,8 @@ def _ranking(rows: list[Row], scores: list[Score]) -> Table:
         table.paragraphs.append(
             "Real data is the training set scored as if it were samples: what a perfect model would get."
         )
+    if about and (fewest := min(row["fid"]["samples"] for row in rows if "fid" in row)) < about["samples"]:
+        table.paragraphs[-1] += f" It has only {fewest:,} rows, which raises its Fréchet distance."
     if blurred := next((row["name"] for row in rows if _column(row) == _BLURRED), None):
         table.paragraphs[-1] += f" Blurred data is the same with {blurred.removeprefix('control: ')}."
     table.rows = [[score.name, score.better, *map(score.text, columns)] for score in scores]

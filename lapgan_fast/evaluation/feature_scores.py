@@ -77,7 +77,7 @@ class FeatureJudge:
 
         sets = {"the test set": real("test", counts.encoded_test)}
         if lineup.images is not None or "train" in lineup.features:
-            sets["the training set"] = real("train", counts.encoded_train)
+            sets["the training set"] = real("train", max(counts.encoded_train, counts.encoded_samples))
         for subject in subjects:
             if isinstance(subject, StoredFeatures):
                 sets[subject.name] = _spread(subject.features, counts.encoded_samples, subject.name)
@@ -87,6 +87,7 @@ class FeatureJudge:
         self._test, self._train = self._sets.pop("the test set"), self._sets.pop("the training set", None)
         if self._train is not None:
             self._sets[REAL_CONTROL] = self._train[spread_indices(len(self._train), counts.encoded_samples)]
+            self._train = self._train[spread_indices(len(self._train), counts.encoded_train)]
         self._likelihood_judge: feature_likelihood.FeatureLikelihoodJudge | None = None
 
     @property
@@ -104,21 +105,19 @@ class FeatureJudge:
 
     def _distance_name(self) -> str:
         """Only two pairs of network and preprocessing have a name of their own."""
-        encoding = self._encoding
-        if encoding is not None and encoding.network.is_standard and not encoding.fid28:
-            return "FID"
-        is_ours = encoding is not None and (encoding.network.weights, encoding.network.side) == (
-            encoders.INCEPTION,
-            299,
-        )
-        return "FID-28" if encoding is not None and is_ours and encoding.fid28 else "Fréchet distance"
+        if self._encoding is not None:
+            network, fid28 = self._encoding.network, self._encoding.fid28
+            if network.is_standard and not fid28:
+                return "FID"
+            if fid28 and (network.weights, network.side) == (encoders.INCEPTION, encoders.INCEPTION_SIDE):
+                return "FID-28"
+        return "Fréchet distance"
 
     def score(self, name: str, is_control: bool, seed: int) -> dict[str, Any]:
         samples, test, train = self._sets[name], self._test, self._train
         about = self._about() | {"samples": len(samples), "images": len(test)}
         distances = {"fid": frechet_distance(samples, test), "kid": kernel_distance(samples, test)}
-        variant = "FID-28" if self._encoding is not None and self._encoding.fid28 else "FID"
-        scores = {"fid": distances | {"variant": variant, "label": self._distance_name()} | about}
+        scores = {"fid": distances | {"variant": self._distance_name()} | about}
         if min(len(samples), len(test)) > NEIGHBOURS:
             scores["precision_recall"] = precision_recall(samples, test)._asdict() | {"k": NEIGHBOURS} | about
         # The controls are made of the training set, so FLD would rightly call them copies.

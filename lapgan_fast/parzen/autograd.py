@@ -132,7 +132,7 @@ class _Gradient(torch.autograd.Function):
         for i, j in pieces:
             pairs = {"query": i, "sample": j}
             formula = functools.partial(_pair_gradients, ctx.state.sums.peak[:, i], list(seeds))
-            _, pull_back = torch.func.vjp(formula, _gathered(inputs, pairs))[:2]
+            _, pull_back, *_ = torch.func.vjp(formula, _gathered(inputs, pairs))
             (found,) = pull_back(_gathered(seeds, pairs))
             for name, result in results.items():
                 dimension, side = _INDEXING[name]

@@ -28,6 +28,11 @@ class JobShape(NamedTuple):
     samples: int
 
 
+class Product(NamedTuple):
+    dots: Tensor  # (left - centre) @ right.T, in right's type
+    norms: Tensor  # the float64 squared norms of the rows of left - centre
+
+
 class Backend(Protocol):
     """Every scan raises FloatingPointError where a distance is not finite."""
 
@@ -54,8 +59,8 @@ class Backend(Protocol):
         The job's floor must be the largest term itself.
         """
 
-    def product(self, left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
-        """(left - centre) @ right.T in right's type, and the float64 squared norms of the rows of left - centre."""
+    def product(self, left: Tensor, centre: Tensor | None, right: Tensor) -> Product:
+        """Its bits depend neither on the threads nor on torch's settings."""
 
     def rough_product(self, left: Tensor, right: Tensor) -> Tensor:
         """left @ right.T, where a few digits are enough."""

@@ -116,9 +116,9 @@ class ProjectionBound:
         return ProjectedCodes(head, tail, _lowered(norm, slack + self.backend.traits().code_rounding, penalty))
 
     def lower_bounds(self, x: ProjectedCodes, y: ProjectedCodes) -> list[Tensor]:
-        from_heads = y.norm[:, None] + x.norm - 2 * self.backend.product(y.head, None, x.head)[0]
+        from_heads = y.norm[:, None] + x.norm - 2 * self.backend.product(y.head, None, x.head).dots
         left_out = y.head[:, -1:] * x.head[:, -1]
-        return [from_heads, from_heads + 2 * (left_out - self.backend.product(y.tail, None, x.tail)[0])]
+        return [from_heads, from_heads + 2 * (left_out - self.backend.product(y.tail, None, x.tail).dots)]
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class ByteProjectionBound(ProjectionBound):
         # orthonormal than B. The norm of B is at most one more than that of its rounding errors.
         scale = basis.scale / max(1, math.hypot(*basis.error.tolist()) + 0.1)
         rows = (basis.bytes.double() - soundness.BYTE_ZERO) * scale[:, None]
-        whitening = -0.5 * backend.product(rows, None, rows)[0]
+        whitening = -0.5 * backend.product(rows, None, rows).dots
         whitening.diagonal().add_(1.5)
         return cls(backend, exact.centre, basis.bytes, (whitening * scale).float())
 
@@ -146,7 +146,7 @@ class ByteProjectionBound(ProjectionBound):
         rounded = self.backend.quantise(rows, self.centre.double() if rows.dtype == torch.float64 else self.centre)
         scale, norm, penalty = _shrunk(rounded)
         dots = self.backend.byte_product(rounded.bytes, self.basis)
-        coordinates = self.backend.product(dots, None, self.whitening)[0].mul_(scale[:, None])
+        coordinates = self.backend.product(dots, None, self.whitening).dots.mul_(scale[:, None])
         error = soundness.WHITENING_GAIN * self.backend.rounding(torch.float32, len(self.basis)).worst
         return self._codes(coordinates, norm, error, penalty)
 
@@ -157,6 +157,6 @@ def _unit_rows(matrix: Tensor) -> Tensor:
 
 def _orthonormal(backend: Backend, matrix: Tensor) -> Tensor:
     rows = _unit_rows(matrix.double())
-    gram = backend.product(rows, None, rows)[0]
+    gram = backend.product(rows, None, rows).dots
     gram.diagonal().add_(soundness.GRAM_RIDGE)
-    return backend.product(backend.invert_cholesky(gram), None, rows.T)[0].float()
+    return backend.product(backend.invert_cholesky(gram), None, rows.T).dots.float()

@@ -8,7 +8,7 @@ from torch import Tensor
 from lapgan_fast import _core, backends
 from lapgan_fast._core import parzen as _native
 from lapgan_fast.parzen import soundness, tuning
-from lapgan_fast.parzen.backend import JobShape, Traits
+from lapgan_fast.parzen.backend import JobShape, Product, Traits
 from lapgan_fast.parzen.jobs import Job, Method, ProjectedCodes, QuantisedCodes, RoundedRows
 from lapgan_fast.parzen.soundness import Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, merge
@@ -86,20 +86,20 @@ def _dense_rows(rows: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
+def product(left: Tensor, centre: Tensor | None, right: Tensor) -> Product:
     left = _dense_rows(left)
     centre = None if centre is None else centre.to(right.dtype)
     out, norms = _empty(left, (len(left), len(right)), right.dtype), _empty(left, (len(left),), torch.float64)
     _native.product(_array(left), _optional(centre), _array(right), _array(out), _array(norms), torch.get_num_threads())
-    return out, norms
+    return Product(out, norms)
 
 
 def rough_product(left: Tensor, right: Tensor) -> Tensor:
-    return product(left, None, right)[0]
+    return product(left, None, right).dots
 
 
 def mix(weight: Tensor, rows: Tensor) -> Tensor:
-    return product(weight, None, rows.T)[0]
+    return product(weight, None, rows.T).dots
 
 
 def quantise(rows: Tensor, centre: Tensor) -> RoundedRows:

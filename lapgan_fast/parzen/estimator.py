@@ -21,7 +21,7 @@ from lapgan_fast.parzen.preparation import Preparation
 from lapgan_fast.parzen.samples import SampleSet, spaced_indices
 from lapgan_fast.parzen.selection import best_sigma
 from lapgan_fast.parzen.shards import Shards
-from lapgan_fast.parzen.terms import Partial, Terms
+from lapgan_fast.parzen.terms import Neighbours, Partial, Terms
 from lapgan_fast.sums import ordered_sum
 
 Samples = ArrayLike | Iterable[ArrayLike]
@@ -120,7 +120,8 @@ class Parzen:
             k = k.__index__()
         if not isinstance(k, int) or not 1 <= k <= self._shards.total:
             raise ValueError(f"k must be an integer between 1 and the {self._shards.total} samples, not {k}")
-        return self._nearest(self._queries(x), k, None)
+        distance, index = self._nearest(self._queries(x), k, None)
+        return distance, index
 
     @dispatch.profiled
     def leave_one_out(self, sigma: Sigma, *, tol: float | None = None, log_weights: ArrayLike | None = None) -> Tensor:
@@ -281,21 +282,20 @@ class Parzen:
     def _log_volume(self, sigma: Tensor) -> Tensor:
         return math.prod(self.samples.shape[1:]) * (sigma.log() + HALF_LOG_TWO_PI)
 
-    def _nearest(self, x: Tensor, k: int, left_out: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _nearest(self, x: Tensor, k: int, left_out: Tensor | None) -> Neighbours:
         y = self._rows(self.samples)
         found = autograd.nearest(self._rows(x), y, k, left_out, choice.forced, self._preparation_number())
-        distance, index = self._shards.closest(found)
-        return distance, index
+        return self._shards.closest(found)
 
     def _nearest_distances(self, x: Tensor | None, count: int) -> Tensor:
         """Squared, for at most `count` rows from all over x, or else of the samples to the others."""
         if x is not None:
-            return self._nearest(x[spaced_indices(len(x), count, x.device)] if len(x) else x, 1, None)[0][:, 0]
+            return self._nearest(x[spaced_indices(len(x), count, x.device)] if len(x) else x, 1, None).distance[:, 0]
         self._require_two_samples()
         chosen = spaced_indices(self._shards.total, count, self.device)
         pieces = chosen.split(self._most_queries())
         return torch.cat(
-            [self._nearest(self._rows_at(piece), 1, piece - self._shards.start)[0][:, 0] for piece in pieces]
+            [self._nearest(self._rows_at(piece), 1, piece - self._shards.start).distance[:, 0] for piece in pieces]
         )
 
     def _require_two_samples(self) -> None:

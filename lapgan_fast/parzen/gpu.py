@@ -15,7 +15,7 @@ from triton import cdiv, next_power_of_2
 from lapgan_fast.kernels import checksums as checksum_kernels
 from lapgan_fast.kernels import distances, launch, marks, parzen, products
 from lapgan_fast.parzen import reference, soundness
-from lapgan_fast.parzen.backend import JobShape, Traits
+from lapgan_fast.parzen.backend import JobShape, Product, Traits
 from lapgan_fast.parzen.jobs import Job, Method, ProjectedCodes, ScreenFailed
 from lapgan_fast.parzen.soundness import Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial, closest, merge
@@ -73,24 +73,25 @@ def _split(rows: Tensor, centre: Tensor | None) -> tuple[Tensor, Tensor, Tensor]
     return halves, scales, norms
 
 
-def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
+def product(left: Tensor, centre: Tensor | None, right: Tensor) -> Product:
     if right.dtype == torch.float64:  # No setting of torch changes the rounding of this type.
         return reference.product(left, centre, right)
-    out, theirs, norms = right.new_empty(len(left), len(right)), _split(right, None)[:2], []
+    out, norms = right.new_empty(len(left), len(right)), []
+    right_halves, right_scales, _ = _split(right, None)
     height = max(1, _MOST_SPLIT // left.shape[1])
     for rows, part in zip(left.split(height), out.split(height)):
         halves, scales, squares = _split(rows, centre)
         programs = cdiv(len(rows), _PRODUCT["ROWS"]) * cdiv(len(right), _PRODUCT["COLUMNS"])
-        arguments = (halves, scales, *theirs, part, *part.shape, halves.shape[2])
+        arguments = (halves, scales, right_halves, right_scales, part, *part.shape, halves.shape[2])
         launch.launch(products.product, programs, left.device, *arguments, **_PRODUCT)
         norms.append(squares)
-    return out, norms[0] if len(norms) == 1 else torch.cat(norms)
+    return Product(out, norms[0] if len(norms) == 1 else torch.cat(norms))
 
 
 def mix(weight: Tensor, rows: Tensor) -> Tensor:
     # A product keeps the digits near each column's largest value, so the rows' sizes move into their weights.
     sizes = torch.linalg.vector_norm(rows, torch.inf, 1).clamp_(min=soundness.FLOAT_UNDERFLOW)
-    return product(weight * sizes, None, rows.T / sizes)[0]
+    return product(weight * sizes, None, rows.T / sizes).dots
 
 
 def _row_tile(length: int, widest: int = 256) -> tuple[int, int]:

@@ -109,7 +109,7 @@ class Tiled:
         return self._backend.mix(weight.to(self._centre.dtype), vectors.to(self._centre.dtype))
 
     def along(self, vectors: Tensor) -> Tensor:
-        along_y = self._backend.product(self._y, None, vectors.to(self._centre.dtype))[0]
+        along_y = self._backend.product(self._y, None, vectors.to(self._centre.dtype)).dots
         return along_y - ordered_sum(vectors * self._x, 1)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lapgan_fast.parzen import soundness
-from lapgan_fast.parzen.backend import JobShape, Traits
+from lapgan_fast.parzen.backend import JobShape, Product, Traits
 from lapgan_fast.parzen.jobs import Job, Method, RoundedRows
 from lapgan_fast.parzen.soundness import Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial
@@ -34,9 +34,9 @@ def pair_job_shape(method: Method, queries: int, dimensions: int, sigmas: int) -
     return job_shape(method, dimensions)
 
 
-def product(left: Tensor, centre: Tensor | None, right: Tensor) -> tuple[Tensor, Tensor]:
+def product(left: Tensor, centre: Tensor | None, right: Tensor) -> Product:
     left = left.double() if centre is None else left.double() - centre
-    return (left @ right.double().T).to(right.dtype), torch.linalg.vecdot(left, left)
+    return Product((left @ right.double().T).to(right.dtype), torch.linalg.vecdot(left, left))
 
 
 def rough_product(left: Tensor, right: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def rough_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def mix(weight: Tensor, rows: Tensor) -> Tensor:
-    return product(weight, None, rows.T)[0]
+    return product(weight, None, rows.T).dots
 
 
 def quantise(rows: Tensor, centre: Tensor) -> RoundedRows:
@@ -107,7 +107,7 @@ def neighbours(job: Job, k: int) -> Neighbours:
 
 
 def pairs(job: Job) -> Iterator[Pairs | Tensor]:
-    distance = _all_pairs(job)[2]
+    _, _, distance = _all_pairs(job)
     i, j = distance.isfinite().nonzero(as_tuple=True)
     if len(i):
         yield Pairs(i, j, distance[i, j])

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +64,14 @@ def test_dinov2_equals_its_own_pipeline(tmp_path):
     assert_close(lf.FeatureNetwork(tmp_path)(images), expected, atol=0.01, rtol=0)
     with pytest.raises(OSError, match="multiple of 14"):
         lf.FeatureNetwork(tmp_path, 30)
+
+
+def test_transformers_loads_in_the_repositorys_root():
+    """It imports a package named as our folder of kernels is."""
+    pytest.importorskip("transformers")
+    subprocess.run(
+        [sys.executable, "-c", "from transformers import Dinov2Model"], cwd=Path(__file__).parents[2], check=True
+    )
 
 
 class _RunsCode:

@@ -120,14 +120,12 @@ def test_load_images(files, shapes):
 
 
 @pytest.mark.parametrize("width", [390, 1280])
-def test_the_report_fits_the_screen_and_leads_with_its_verdict(
-    files, trained, shapes, distinct_test_file, cli, tmp_path, width
-):
+def test_the_report_fits_the_screen_and_leads_with_its_verdict(files, trained, noise_file, cli, tmp_path, width):
     playwright = pytest.importorskip("playwright.sync_api")
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
-    np.save(copier := tmp_path / f"{'a_very_long_name_' * 5}.npy", lf.load_images(shapes[0]).flip(3))
+    np.save(copier := tmp_path / f"{'a_very_long_name_' * 5}.npy", lf.load_images(noise_file).flip(3))
     options = ["--encoder", files / "encoder", "--draws", 1, "--html", tmp_path / "report.html"]
-    cli("evaluate", trained, copier, "--data", distinct_test_file, *options)
+    cli("evaluate", trained, copier, "--data", noise_file, *options)
     with playwright.sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=chromium).new_page(viewport={"width": width, "height": 800})
         page.goto((tmp_path / "report.html").as_uri())
@@ -138,4 +136,4 @@ def test_the_report_fits_the_screen_and_leads_with_its_verdict(
         assert page.get_by_text("It COPIES ITS DATA").bounding_box()["y"] < 800
     assert titles[:3] == ["Summary", "Scores that rank models", "Real images and samples"]
     assert titles.index("The paper's likelihoods") > titles.index("Nearest training images")
-    assert all(words in text for words in ("distinct.npz", "favour blur", "lower is better", "Second nearest"))
+    assert all(words in text for words in ("noise.npz", "favour blur", "lower is better", "Second nearest"))
