@@ -17,8 +17,10 @@ from lapgan_fast.parzen.samples import value_range
 
 # The kernel distance takes all pairs up to this many, which two sets of 10,000 have.
 MOST_KERNEL_PAIRS = 2 * 10**8
-_KERNEL_TILE = (512, 4096)
-_COVARIANCE_ROWS, _COVARIANCE_BANDS, _NARROWEST_BAND = 4096, 4, 96
+_KERNEL_ROWS, _KERNEL_COLUMNS = 512, 4096  # of one tile
+_COVARIANCE_ROWS = 4096
+# A symmetric matrix is computed in this many bands that start at its diagonal, which saves over a third of the work.
+_BANDS, _NARROWEST_BAND = 4, 96
 
 
 def checked_features(sets: Mapping[str, ArrayLike], least_rows: int = 2) -> list[Tensor]:
@@ -35,6 +37,10 @@ def checked_features(sets: Mapping[str, ArrayLike], least_rows: int = 2) -> list
     return [rows.to(first.device, dtype).contiguous() for rows in tensors.values()]
 
 
+def _band_height(side: int) -> int:
+    return max(_NARROWEST_BAND, -(-side // _BANDS))
+
+
 def _mean_and_root(features: Tensor) -> tuple[Tensor, Tensor]:
     """The float64 mean [F], and a matrix A [min(N, F), F] whose A^T A is the covariance."""
     count, width = features.shape
@@ -44,8 +50,8 @@ def _mean_and_root(features: Tensor) -> tuple[Tensor, Tensor]:
     covariance = mean.new_zeros(width, width)
     for rows in features.split(_COVARIANCE_ROWS):
         centred = rows - mean
-        # Only the lower triangle is read below, so bands that start at the diagonal save over a third of the work.
-        for band in slices(width, max(_NARROWEST_BAND, -(-width // _COVARIANCE_BANDS))):
+        # Only the lower triangle is read below.
+        for band in slices(width, _band_height(width)):
             covariance[band.start :, band].addmm_(centred[:, band.start :].T, centred[:, band], alpha=1 / (count - 1))
     factor, failed = torch.linalg.cholesky_ex(covariance)
     if not failed:
@@ -65,27 +71,27 @@ def frechet_distance(samples: ArrayLike, real: ArrayLike) -> float:
     return max(0.0, float(shift + traces - 2 * singular_values.sum()))
 
 
-def _kernel_sum(left: Tensor, right: Tensor) -> float:
-    """Of (l . r / F + 1)^3 over all pairs of rows."""
-    backend, total = backend_for(choice.forced, left.device), left.new_zeros((), dtype=torch.float64)
-    for some_left in left.split(_KERNEL_TILE[0]):
-        scaled = some_left / left.shape[1]
-        for some_right in right.split(_KERNEL_TILE[1]):
-            total += backend.product(some_right, None, scaled).dots.add_(1).pow_(3).sum(1).sum(dtype=torch.float64)
-    return float(total)
+def _kernel_sums(rows: Tensor, others: Tensor) -> Tensor:
+    """[len(others)] float64: for each of the others, the sum over the rows of (row . other / F + 1)^3."""
+    backend, totals = backend_for(choice.forced, rows.device), others.new_zeros(len(others), dtype=torch.float64)
+    for some_rows in rows.split(_KERNEL_ROWS):
+        scaled = some_rows / rows.shape[1]
+        for some_others, their_totals in zip(others.split(_KERNEL_COLUMNS), totals.split(_KERNEL_COLUMNS)):
+            their_totals += backend.product(some_others, None, scaled).dots.add_(1).pow_(3).sum(1)
+    return totals
 
 
 def _kernel_mean_within(rows: Tensor) -> float:
     """Over the pairs of different rows. Each is computed once, except for those inside a band."""
-    total = -float((torch.linalg.vector_norm(rows, dim=1).double().square() / rows.shape[1] + 1).pow(3).sum())
-    for band in slices(len(rows), _KERNEL_TILE[0]):
-        total += _kernel_sum(rows[band], rows[band])
-        total += 2 * _kernel_sum(rows[band], rows[band.stop :]) if band.stop < len(rows) else 0
-    return total / (len(rows) * (len(rows) - 1))
+    total = -(torch.linalg.vector_norm(rows, dim=1).double().square() / rows.shape[1] + 1).pow(3).sum()
+    for band in slices(len(rows), min(_KERNEL_ROWS, _band_height(len(rows)))):
+        sums = _kernel_sums(rows[band], rows[band.start :])
+        total += 2 * sums.sum() - sums[: band.stop - band.start].sum()
+    return float(total) / (len(rows) * (len(rows) - 1))
 
 
 def _discrepancy(x: Tensor, y: Tensor) -> float:
-    return _kernel_mean_within(x) + _kernel_mean_within(y) - 2 * _kernel_sum(x, y) / (len(x) * len(y))
+    return _kernel_mean_within(x) + _kernel_mean_within(y) - 2 * float(_kernel_sums(x, y).mean()) / len(x)
 
 
 @dispatch.without_autocast
