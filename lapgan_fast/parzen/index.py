@@ -54,7 +54,7 @@ def code_width(samples: SampleSet, queries: float) -> int:
 
 
 def fit_projection(samples: SampleSet, centre: Tensor, width: int) -> ProjectionBound:
-    _, rows = samples.spaced(tuning.FITTED_PER_DIRECTION * width)
+    rows = samples.spaced(tuning.FITTED_PER_DIRECTION * width)
     return ProjectionBound.fit(samples.backend, rows, centre, width, samples.backend.traits().fit_iterations)
 
 

@@ -142,7 +142,10 @@ class _Probe:
         self.samples, self.centre, self.terms, self.queries = samples, statistics.centre, terms, len(x)
         most = min(tuning.MOST_PILOT, tuning.MOST_PILOT_VALUES // samples.dimensions)
         pilot_size = max(tuning.LEAST_PILOT, min(most, samples.count // tuning.SAMPLES_PER_PILOT_ROW))
-        self.j, self.pilot = samples.spaced(pilot_size)
+        # A stride needs no copy. An odd one does not keep to a few classes of a set that cycles through ten.
+        stride = samples.count // pilot_size | 1
+        self.j = torch.arange(0, samples.count, stride, device=x.device)
+        self.pilot = samples.rows(slice(None, None, stride))
         self.i = spaced_indices(len(x), tuning.PROBE_QUERIES, x.device)
         self.probes = x[self.i]
         centred = self.probes.to(self.centre.dtype) - self.centre
@@ -194,19 +197,21 @@ class _Probe:
         dimensions, speedup = self.samples.dimensions, _integer_speedup(self.samples)
         integer_product = dimensions / speedup if speedup else math.inf
         least_cost = tuning.TILE_COST + (integer_product if tiles == Method.BYTES else dimensions)
-        best: Bound | None = None
+        kept: Index | None = None
+        if prepared:
+            cost = self._projection_cost(prepared.index, index.code_width(self.samples, math.inf))
+            if cost < least_cost:
+                least_cost, kept = cost, prepared.index
 
+        new: Bound | None = None
         cost = integer_product + tuning.COMPARISON_COST + self._encoding_cost(tuning.QUANTISING_COST)
         if cost < least_cost:
             quantisation = QuantisationBound(self.samples.backend, self.centre)
             cost += self._refinement_cost(self._passing(Index(quantisation, None))[-1])
             if cost < least_cost:
-                least_cost, best = cost, quantisation
-
-        if prepared:
-            if self._projection_cost(prepared.index, index.code_width(self.samples, math.inf)) < least_cost:
-                return prepared.index
-        else:
+                least_cost, new = cost, quantisation
+        if not prepared:
             cost, projection = self._new_projection(least_cost)
-            best = projection if cost < least_cost else best
-        return Index.for_one_call(best, self.samples) if best else None
+            if cost < least_cost:
+                new = projection
+        return Index.for_one_call(new, self.samples) if new else kept

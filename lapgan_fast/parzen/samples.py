@@ -55,10 +55,9 @@ class SampleSet:
         """How many rows to ask for at once."""
         return min(wanted, tuning.MOST_COPIED_VALUES // self.dimensions) if self.is_remote else wanted
 
-    def spaced(self, count: int) -> tuple[Tensor, Tensor]:
-        """The indices and the rows of at most `count` samples from all over the set."""
-        indices = spaced_indices(self.count, count, self.device)
-        return indices, self.rows(indices)
+    def spaced(self, count: int) -> Tensor:
+        """The rows of at most `count` samples from all over the set."""
+        return self.rows(spaced_indices(self.count, count, self.device))
 
     def require_finite(self) -> None:
         if not self.values.is_floating_point():
