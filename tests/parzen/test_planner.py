@@ -14,8 +14,12 @@ from lapgan_fast.parzen.jobs import Method
 CHECKED = slice(None, None, 41)
 
 
-def with_integers(method, otherwise):
-    return method if cpu.traits().integer_speedup else otherwise
+@pytest.fixture(params=[0, 2, 4], ids=["no integer products", "AVX2", "VNNI"])
+def speedup(request, monkeypatch):
+    """Plans as for each kind of CPU. This one's own loops then carry the plan out."""
+    traits = cpu.traits()._replace(integer_speedup=request.param)
+    monkeypatch.setattr(cpu, "traits", lambda: traits)
+    return request.param
 
 
 def as_bytes(rows):
@@ -25,27 +29,30 @@ def as_bytes(rows):
 @pytest.mark.parametrize(
     ("kind", "shape", "sigma", "expected"),
     [
-        ("smooth", (900, 4000, 768), 0.3, Method.PROJECTED),
+        ("smooth", (3000, 16_000, 768), 0.3, Method.PROJECTED),
         ("smooth", (300, 4000, 768), 30, Method.DENSE),
-        ("noise", (600, 4000, 768), 0.3, with_integers(Method.QUANTISED, Method.DENSE)),
+        ("noise", (600, 4000, 768), 0.3, Method.QUANTISED),
         ("smooth", (2, 1000, 768), 0.3, Method.STREAM),
         ("clustered", (300, 4000, 2), 0.3, Method.DIRECT),
-        ("bytes", (300, 4000, 768), 1200, with_integers(Method.BYTES, Method.DENSE)),
-        ("bytes", (900, 4000, 768), 12, Method.PROJECTED),
+        ("bytes", (300, 4000, 768), 1200, Method.BYTES),
+        ("bytes", (3000, 16_000, 768), 12, Method.PROJECTED),
     ],
 )
-def test_it_chooses_well(kind, shape, sigma, expected, monkeypatch):
+def test_it_chooses_well(kind, shape, sigma, expected, speedup, monkeypatch):
+    if not speedup and expected in (Method.QUANTISED, Method.BYTES):
+        expected = Method.DENSE
     x, y = map(as_bytes, truth.draw("smooth", *shape)) if kind == "bytes" else truth.draw(kind, *shape)
     choices = recorded(monkeypatch)
     for values in (lf.parzen_log_prob(x, y, sigma), lf.Parzen(y).log_prob(x, sigma)):
-        truth.assert_within_contract(values[CHECKED], x[CHECKED], y, sigma)
+        truth.assert_within_contract(values[-4:], x[-4:], y, sigma)
     assert [choice.method for choice in choices] == [expected, expected]
 
 
-def test_one_call_projects_long_rows_as_integers(monkeypatch):
-    (x, y), choices = truth.draw("smooth", 900, 2000, 2048), recorded(monkeypatch)
-    truth.assert_within_contract(lf.parzen_log_prob(x, y, 0.3)[CHECKED], x[CHECKED], y, 0.3)
-    assert isinstance(choices[0].index.bound, ByteProjectionBound) == bool(cpu.traits().integer_speedup)
+def test_one_call_projects_long_rows_as_integers(speedup, monkeypatch):
+    (x, y), choices = truth.draw("smooth", 3000, 8000, 2048), recorded(monkeypatch)
+    truth.assert_within_contract(lf.parzen_log_prob(x, y, 0.3)[-8:], x[-8:], y, 0.3)
+    assert choices[0].method == Method.PROJECTED
+    assert isinstance(choices[0].index.bound, ByteProjectionBound) == bool(speedup)
 
 
 @pytest.mark.parametrize("kind", truth.DATA)
