@@ -151,7 +151,7 @@ def _mark_pairs(
 ) -> tl.tensor:
     """Returns which pairs stay in the tile. Comparisons are written so that a NaN is marked."""
     band, own_i, _ = _positions(problem.queries, QUERIES, SAMPLES)
-    i, j, counts = _counted(problem, QUERIES, SAMPLES)
+    i, j, _ = _tile(problem, QUERIES, SAMPLES)
     if problem.log_weight is not None:
         precision = tl.load(problem.sample_precision + j).to(lower.dtype)[None, :]
         log_weight = tl.load(problem.log_weight + j).to(lower.dtype)[None, :]
@@ -166,6 +166,7 @@ def _mark_pairs(
                 error = precision * excess
             fine |= error <= tl.load(problem.allowed + place)[:, None]
         settled &= fine
+    _, _, counts = _counted(problem, QUERIES, SAMPLES)  # Only now, so that it takes no registers during the loop.
     bits = tl.where(counts & ~settled, tl.full((), 1, tl.int32) << tl.arange(0, SAMPLES) % 32, 0)
     word, words = band * (SAMPLES // 32) + tl.arange(0, SAMPLES // 32), tl.cdiv(problem.samples, 32)
     inside = (own_i < problem.queries)[:, None] & (word < words)[None, :]
