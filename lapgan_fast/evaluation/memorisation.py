@@ -19,8 +19,9 @@ from lapgan_fast.pixels import on_one_scale, unit_images
 
 # A copy is at most this share of the distance to the nearest held-out image away from a training image.
 COPY_RATIO = 0.5
-# A model is flagged when its share of copies exceeds that of held-out images by this much, and by this many
-# standard errors. Where the data is full of near-duplicates, small sets would otherwise be flagged by chance.
+# A model is flagged when its share of copies exceeds that of held-out images by this much. Where the data is full of
+# near-duplicates, a small set can do that by chance. So the excess must also be this many standard errors, unless the
+# typical sample is far closer to the training set than any held-out image is.
 FLAG_MARGIN, FLAG_STANDARD_ERRORS = 0.02, 2
 _PIECE_VALUES = 2**26  # of uint8 images that are made floats at once
 
@@ -67,14 +68,17 @@ def memorisation(samples: Array, train: Array | Iterable[Array], held_out: Array
         original = torch.where(is_moved_copy & (original < 0), aligned_index, original)
     copies, held_out_copies = ((part >= 0).double().mean().item() for part in (original[:count], original[count:]))
     standard_error = math.sqrt(held_out_copies * (1 - held_out_copies) * (1 / count + 1 / len(honest)))
+    excess, held_out_distance = copies - held_out_copies, distance[count:, 0]
+    is_far_closer = bool(distance[:count, 0].median() < COPY_RATIO * held_out_distance.min())
+    is_beyond_chance = excess > FLAG_STANDARD_ERRORS * standard_error or is_far_closer
     return Memorisation(
-        closer=(distance[:count, 0] < distance[count:, 0].median()).double().mean().item(),
+        closer=(distance[:count, 0] < held_out_distance.median()).double().mean().item(),
         copies=copies,
         held_out_copies=held_out_copies,
         distance=distance[:count],
         index=index[:count],
         original=original[:count],
-        flagged=copies - held_out_copies > max(FLAG_MARGIN, FLAG_STANDARD_ERRORS * standard_error),
+        flagged=excess > FLAG_MARGIN and is_beyond_chance,
     )
 
 

@@ -50,7 +50,16 @@ def test_the_flat_score_is_that_of_the_samples_in_z_scored_pixels(trained, shape
     )
 
 
-def test_a_model_that_copies_is_flagged(trained, noise_file, cli, monkeypatch):
+def test_a_model_that_copies_is_flagged(trained, shapes, cli, monkeypatch):
+    monkeypatch.setattr(
+        Cascade,
+        "stream",
+        lambda self, *_, **__: [torch.from_numpy(shapes[0]).permute(0, 3, 1, 2).to(self.device) / 256],
+    )
+    assert "COPIES ITS DATA" in cli("evaluate", trained, *QUICK)
+
+
+def test_only_a_model_that_copies_is_flagged(trained, noise_file, cli, monkeypatch):
     assert "COPIES ITS DATA" not in cli("evaluate", trained, *QUICK, "--data", noise_file)
     monkeypatch.setattr(Cascade, "stream", lambda self, *_, **__: [lf.load_images(noise_file).to(self.device) * 0.99])
     assert "COPIES ITS DATA" in cli("evaluate", trained, *QUICK, "--data", noise_file)

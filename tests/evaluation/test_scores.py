@@ -197,6 +197,15 @@ def test_augmented_copies_are_flagged_and_their_originals_named(augmentation, si
     assert found.original.tolist() == [*range(0, 200, 20), *[-1] * 30]
 
 
+def test_fid_and_kid_agree_with_torchmetrics():
+    fid, kid = pytest.importorskip("torchmetrics.image.fid"), pytest.importorskip("torchmetrics.image.kid")
+    x, y = torch.randn(2, 200, 30, dtype=torch.float64) @ torch.rand(2, 30, 30, dtype=torch.float64)
+    expected = fid._compute_fid(x.mean(0), x.T.cov(), y.mean(0), y.T.cov())
+    assert lf.frechet_distance(x, y) == pytest.approx(expected.item(), rel=1e-6)
+    assert lf.kernel_distance(x, y) == pytest.approx(kid.poly_mmd(x, y).item(), rel=1e-9)
+    assert lf.frechet_distance(x[:10], x[:10] + 2) == pytest.approx(4 * 30)
+
+
 def test_fid28_crops_and_stretches():
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(lf.as_fid28(images / 2 + 0.2), images[..., 2:30, 2:30], atol=5e-3, rtol=0)
