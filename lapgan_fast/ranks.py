@@ -4,6 +4,7 @@ In training, levels go to different ranks, and ranks that outnumber levels share
 """
 
 import datetime
+import importlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -81,6 +82,9 @@ def joined(device: torch.device) -> Iterator[World]:
         device = torch.device("cuda", index)
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         if ours:
+            # Torch's optimisers import this module, whose default arguments would keep a group that already exists
+            # alive for ever. A thread of that group can then abort the process as Python exits.
+            importlib.import_module("torch.distributed.nn.functional")
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         grouped = distributed.is_available() and distributed.is_initialized()
         yield World(distributed.get_rank(), distributed.get_world_size(), device) if grouped else World(0, 1, device)

@@ -1,5 +1,6 @@
 """Samples spread over the ranks of a process group. Every rank makes the same calls, with the same queries."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -13,15 +14,15 @@ class _Replicated(torch.autograd.Function):
     """A value that every rank holds. Each rank finds only its own samples' part of the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, group: Any) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, value: Tensor, shards: "Shards") -> Tensor:
+        ctx.shards = shards
         return value.view_as(value)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():
             raise NotImplementedError("a sharded Parzen has first derivatives only")
-        return torch.stack(_gathered(gradient, ctx.group)).sum(0), None
+        return torch.stack(_gathered(gradient, ctx.shards.group)).sum(0), None
 
 
 def _gathered(value: Tensor, group: Any) -> list[Tensor]:
@@ -36,18 +37,29 @@ class Shards:
     """With no group, a single shard, for which each method returns what it is given."""
 
     def __init__(self, count: int, device: torch.device, group: Any) -> None:
-        self.group, self.rank, self.counts = group, 0, [count]
+        # A strong reference, from a result that the user still holds, would keep the group's threads running after
+        # destroy_process_group. One of them can then abort the process as Python exits.
+        self._group = None if group is None else weakref.ref(group)
+        self.rank, self.counts = 0, [count]
         if group is not None:
             self.rank = group.rank()
             self.counts = [int(theirs) for theirs in _gathered(torch.tensor(self.counts, device=device), group)]
         self.start, self.total = sum(self.counts[: self.rank]), sum(self.counts)
+
+    @property
+    def group(self) -> Any:
+        if self._group is None:
+            return None
+        if (group := self._group()) is None:
+            raise RuntimeError("the process group of this Parzen has been destroyed")
+        return group
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Shards":
         """Nothing here changes, and a process group cannot be copied."""
         return self
 
     def replicated(self, value: Tensor) -> Tensor:
-        return value if self.group is None else _Replicated.apply(value, self.group)
+        return value if self.group is None else _Replicated.apply(value, self)
 
     def concatenated(self, values: Tensor) -> Tensor:
         """From a value for each of our samples to one for each of all."""

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import filelock
+import processes
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -209,11 +210,20 @@ def test_kill_and_ctrl_c_lose_nothing(command, cli, tmp_path):
     assert steps == sorted(set(steps))
 
 
-def torchrun(processes, *arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "lapgan_fast"]
-    result = subprocess.run([*launcher, *arguments], capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
+# A process group that outlives the command keeps its threads, and one of them can abort the process as Python exits.
+COMMAND_THAT_FREES_ITS_GROUP = """
+import weakref, torch.distributed as distributed, lapgan_fast_cli
+groups, destroy = [], distributed.destroy_process_group
+distributed.destroy_process_group = lambda: (groups.append(weakref.ref(distributed.group.WORLD)), destroy())
+try:
+    lapgan_fast_cli.main()
+finally:
+    assert [group() for group in groups] == [None]
+"""
+
+
+def torchrun(count, *arguments):
+    processes.torchrun("--no-python", sys.executable, "-c", COMMAND_THAT_FREES_ITS_GROUP, *arguments, processes=count)
 
 
 def test_levels_on_different_ranks_equal_one_process(command, cli, tmp_path, threads, monkeypatch):

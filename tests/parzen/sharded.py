@@ -1,5 +1,8 @@
 """Run by torchrun, from test_estimator.py."""
 
+import weakref
+
+import pytest
 import torch
 import torch.distributed as distributed
 from torch.testing import assert_close
@@ -34,5 +37,12 @@ for cut in (7, 0, 20, 1):
     shared, own = results(lf.Parzen(y[ours], group=distributed.group.WORLD), ours)
     assert_close(shared, expected[0], atol=1e-9, rtol=1e-9)
     assert_close([values[ours] for values in own], [values[ours] for values in expected[1]], atol=1e-9, rtol=1e-9)
-print("agreed")
+
+# A group that outlives its destruction keeps its threads, and one of them can abort the process as Python exits.
+group, kept = weakref.ref(distributed.group.WORLD), lf.Parzen(y, group=distributed.group.WORLD)
+values = kept.log_prob(x, sigma)
 distributed.destroy_process_group()
+assert group() is None
+with pytest.raises(RuntimeError, match="has been destroyed"):
+    kept.log_prob(x, sigma)
+print("agreed")
