@@ -1,5 +1,6 @@
 """The one place from which kernels start. Their configurations are fixed: tuning at first call would take minutes."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -27,14 +28,17 @@ class Repeated:
 
     def __init__(self, kernel: Any, programs: int, device: torch.device, *fixed: Any, **constants: Any) -> None:
         self.kernel, self.programs, self.device, self.fixed, self.constants = kernel, programs, device, fixed, constants
-        self._start: Any = None
-        self._rest: list[Any] = []
+        self.is_compiled = False
+        self._start: Callable[..., None]
+        self._rest: list[Any]
 
-    def __call__(self, *leading: torch.Tensor | None) -> None:
-        if self._start is not None and torch.cuda.current_device() == self.device.index:
-            addresses = [tensor if tensor is None else tensor.data_ptr() for tensor in leading]
-            self._start(*addresses, *self._rest, stream=torch._C._cuda_getCurrentRawStream(self.device.index))
-        elif compiled := launch(self.kernel, self.programs, self.device, *leading, *self.fixed, **self.constants):
-            self._rest = [value.data_ptr() if torch.is_tensor(value) else value for value in self.fixed]
-            self._rest += [self.constants[name] for name in self.kernel.arg_names if name in self.constants]
+    def with_tensors(self, *leading: torch.Tensor | None) -> None:
+        if compiled := launch(self.kernel, self.programs, self.device, *leading, *self.fixed, **self.constants):
+            rest = [value.data_ptr() if torch.is_tensor(value) else value for value in self.fixed]
+            self._rest = rest + [self.constants[name] for name in self.kernel.arg_names if name in self.constants]
             self._start = compiled[self.programs, 1, 1]
+            self.is_compiled = True
+
+    def with_addresses(self, leading: list[int | None], stream: int) -> None:
+        """Only once it is compiled, and while its GPU is the current one."""
+        self._start(*leading, *self._rest, stream=stream)

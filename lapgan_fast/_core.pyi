@@ -56,13 +56,18 @@ class Plan:
     def __init__(self, layout: Layout, steps: list[Step], /) -> None: ...
     def run(self, addresses: list[int], gains: int, losses: int, threads: int, /) -> None: ...
 
-MOST_PLANE_BYTES: int
+MOST_SHARED_BYTES: int
+MOST_STAGE_SLOTS: int
+MOST_STAGE_STEPS: int
+
+class PlaneAxis:
+    def __init__(self, spans: int, weights: int, taps: int, inputs: int, outputs: int, /) -> None: ...
 
 class PlaneStep:
     def __init__(
         self,
-        rows: Sequence[int],
-        columns: Sequence[int],
+        rows: PlaneAxis,
+        columns: PlaneAxis,
         source: int,
         base: int,
         mask: int,
@@ -75,17 +80,32 @@ class PlaneStep:
         /,
     ) -> None: ...
 
-class PlaneProgram: ...
+class StageSlot:
+    def __init__(self, slot: Slot, place: tuple[int, int], shared: int, writer: int, /) -> None: ...
 
-def plane_program(layout: Layout, steps: list[PlaneStep], /) -> PlaneProgram | None: ...
-def run_planes_on_host(
-    program: PlaneProgram, addresses: list[int], gain: int, scores: int, threads: int, /
-) -> None: ...
+class PlaneStage:
+    def __init__(
+        self,
+        layout: Layout,
+        slots: list[StageSlot],
+        steps: list[PlaneStep],
+        down: tuple[int, int],
+        across: tuple[int, int],
+        between: int,
+        shared_bytes: int,
+        gains: tuple[int, int],
+        scores: tuple[int, int],
+        scores_stride: int,
+    ) -> None: ...
+
+def run_planes_on_host(stage: PlaneStage, addresses: list[int], threads: int, /) -> None: ...
+def run_sums_on_host(scores: int, losses: int, items: int, count: int, wide: bool, threads: int, /) -> None: ...
 
 class _Cuda:
     def trouble(self, device: int, /) -> str: ...
-    def launch(
-        self, program: PlaneProgram, addresses: list[int], gain: int, scores: int, device: int, stream: int, /
+    def launch(self, stage: PlaneStage, addresses: list[int], device: int, stream: int, /) -> None: ...
+    def launch_sums(
+        self, scores: int, losses: int, items: int, count: int, wide: bool, device: int, stream: int, /
     ) -> None: ...
 
 cuda: _Cuda  # only in a build with nvcc

@@ -13,6 +13,9 @@ from torch.compiler import is_compiling
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# Looked up once, because every call asks them.
+_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_transforms_active = torch._C._are_functorch_transforms_active
 
 _library = torch.library.Library("lapgan_fast", "DEF")
 
@@ -39,7 +42,7 @@ def register(
 
 def transforming() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is under way."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _transforms_active() or forward_ad._current_level >= 0
 
 
 def untraced(function: F) -> F:
@@ -47,9 +50,14 @@ def untraced(function: F) -> F:
     return torch.compiler.disable(function) if transforming() else function
 
 
+def is_plain(*tensors: Any) -> bool:
+    """Whether these are tensors that our kernels can read, with torch neither compiling nor transforming the call."""
+    return not (is_compiling() or transforming()) and has_memory(tensors)
+
+
 def has_memory(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the tensors' memory holds their values, with nothing tracing the call."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if _dispatch_modes() or _is_tracing():
         return False
     for tensor in tensors:
         if type(tensor) not in _ORDINARY or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
@@ -99,11 +107,19 @@ def profiled(function: F, name: str | None = None) -> F:
     return cast(F, call)
 
 
-def _is_value(argument: Any) -> bool:
+def profiled_as(name: str) -> Callable[[F], F]:
+    return functools.partial(profiled, name=name)
+
+
+def is_value(argument: Any) -> bool:
     """Whether an argument that has a hash can never change. A tensor's hash, for one, is only its identity."""
     if isinstance(argument, tuple):
-        return all(map(_is_value, argument))
-    return argument is None or isinstance(argument, (numbers.Real, str, torch.dtype)) or is_dataclass(argument)
+        return all(map(is_value, argument))
+    return (
+        argument is None
+        or isinstance(argument, (numbers.Real, str, torch.dtype, torch.device))
+        or is_dataclass(argument)
+    )
 
 
 def cached_when_eager(function: F) -> F:
@@ -111,7 +127,7 @@ def cached_when_eager(function: F) -> F:
 
     @functools.lru_cache(maxsize=1024, typed=True)
     def cached(*arguments: Any) -> Any:
-        if not _is_value(arguments):
+        if not is_value(arguments):
             raise TypeError  # The cache keeps nothing of a call that raises.
         return function(*arguments)
 
@@ -125,4 +141,5 @@ def cached_when_eager(function: F) -> F:
             pass
         return function(*arguments)
 
+    call.cache_clear = cached.cache_clear  # type: ignore[attr-defined]
     return cast(F, call)

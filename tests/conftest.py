@@ -44,12 +44,15 @@ def _own_cache(tmp_path_factory):
 
 def _emulate_cuda(monkeypatch):
     """With no GPU, the CUDA kernel's body runs on host threads, and larger planes go to Triton's interpreter."""
-    from lapgan_fast.pyramid import gpu
+    from lapgan_fast.pyramid import cuda_stage
 
     why_missing, resolve = backends.why_missing, backends.resolve
     monkeypatch.setattr(backends, "why_missing", lambda name, *_: why_missing("triton" if name == "cuda" else name))
     monkeypatch.setattr(backends, "resolve", lambda name, device: name if name == "cuda" else resolve(name, device))
-    monkeypatch.setattr(gpu, "launch_planes", lambda *arguments: _core.run_planes_on_host(*arguments[:4], 4))
+    monkeypatch.setattr(
+        cuda_stage, "launch", lambda stage, addresses, *_: _core.run_planes_on_host(stage, addresses, 4)
+    )
+    monkeypatch.setattr(cuda_stage, "launch_sums", lambda *arguments: _core.run_sums_on_host(*arguments[:5], 4))
 
 
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS, "triton", "cuda"])
@@ -66,9 +69,9 @@ def backend(request, monkeypatch):
         pytest.skip(reason)
     if name == "triton" and backends.interpreting():  # The interpreter's time goes by programs, not by their size.
         monkeypatch.setattr("lapgan_fast.parzen.gpu._ROW_TILE", 2**15)
-        monkeypatch.setattr("lapgan_fast.pyramid.gpu._TILE", 2**11)
+        monkeypatch.setattr("lapgan_fast.pyramid.triton_step._TILE", 2**11)
     if name == "triton":  # Small planes then go in strips too, while the cuda back end takes them row by row.
-        monkeypatch.setattr("lapgan_fast.pyramid.gpu._ENOUGH_PROGRAMS", 1)
+        monkeypatch.setattr("lapgan_fast.pyramid.triton_step._ENOUGH_PROGRAMS", 1)
         monkeypatch.setattr("lapgan_fast.parzen.gpu._LEAST_SCREENED_JOB", 0)
     with ExitStack() as stack:
         stack.enter_context(lf.backend(name))

@@ -5,7 +5,7 @@
 #include <array>
 #include <condition_variable>
 #include <mutex>
-#include <optional>
+#include <stdexcept>
 #include <thread>
 
 #define LF_ISA host
@@ -17,50 +17,72 @@ namespace py = pybind11;
 namespace lf {
 namespace {
 
-// Gives a place in shared memory to each slot that one step writes and another reads.
-std::optional<PlaneProgram> plane_program(const Layout& layout, const std::vector<PlaneStep>& steps) {
-  PlaneProgram program{};
-  program.blocks = layout.outer * layout.inner * layout.channels;
-  if (steps.size() > PlaneProgram::kMostSteps || layout.slots.size() > PlaneProgram::kMostSlots ||
-      program.blocks > INT32_MAX)
-    return {};
-  std::copy(steps.begin(), steps.end(), program.steps);
-  Index kept = 0, between = 0;
-  for (int s = 0; s < static_cast<int>(layout.slots.size()); ++s) {
-    const Slot& slot = layout.slots[s];
-    if (slot.depth > 1 || slot.height * slot.width > kSharedBytes || slot.width * layout.channels > INT32_MAX)
-      return {};
-    const bool read = std::any_of(steps.begin(), steps.end(),
-                                  [&](const PlaneStep& step) { return step.source == s || step.base == s; });
-    const bool shared = read && s >= layout.inputs;
-    program.slots[s] = {nullptr,           slot.outer_stride,
-                        slot.inner_stride, slot.row_stride,
-                        slot.dtype,        static_cast<int>(slot.width),
-                        slot.one_channel,  shared ? static_cast<int>(kept) : -1};
-    if (shared) kept += slot.height * slot.width;
+// Where an operand lies among the tensors of a call: the index of one, or -1 for none, and an offset in bytes.
+using Place = std::pair<int, Index>;
+
+// A program, and where its addresses come from at each call.
+struct PlaneStage {
+  PlaneProgram program;
+  std::vector<Place> places;  // of each slot
+  Place gains, scores;
+
+  PlaneProgram at(const std::vector<Address>& addresses) const {
+    const auto address = [&](Place place) {
+      return reinterpret_cast<void*>(place.first < 0 ? 0 : addresses.at(place.first) + place.second);
+    };
+    PlaneProgram bound = program;
+    for (size_t s = 0; s < places.size(); ++s) bound.slots[s].data = address(places[s]);
+    bound.gains = address(gains);
+    bound.scores = address(scores);
+    return bound;
   }
-  for (const PlaneStep& step : steps)
-    if (!step.identity) between = std::max(between, step.rows.outputs * layout.slots[step.source].width);
-  const Index bytes = std::max<Index>((kept + between) * (layout.wide ? 8 : 4), kPlaneThreads * sizeof(double));
-  if (bytes > kSharedBytes) return {};
-  program.step_count = steps.size(), program.external = layout.external, program.between = kept,
-  program.shared_bytes = bytes;
-  program.inner = layout.inner, program.channels = layout.channels, program.wide = layout.wide,
+};
+
+struct StageSlot {
+  Slot slot;
+  Place place;
+  int shared, writer;
+};
+
+using Tiles = std::pair<Address, int>;
+
+PlaneStage plane_stage(const Layout& layout, const std::vector<StageSlot>& slots, const std::vector<PlaneStep>& steps,
+                       Tiles down, Tiles across, int between, int shared_bytes, Place gains, Place scores,
+                       Index scores_stride) {
+  const Index blocks = layout.outer * layout.inner * layout.channels * down.second * across.second;
+  if (steps.size() > PlaneProgram::kMostSteps || slots.size() > PlaneProgram::kMostSlots || blocks > INT32_MAX ||
+      shared_bytes > kSharedBytes)
+    throw std::invalid_argument("this stage does not fit the CUDA pyramid kernel");
+  PlaneStage stage{{}, {}, gains, scores};
+  PlaneProgram& program = stage.program;
+  std::copy(steps.begin(), steps.end(), program.steps);
+  for (const auto& [slot, place, shared, writer] : slots) {
+    program.slots[stage.places.size()] = {
+        nullptr, slot.outer_stride, slot.inner_stride, slot.row_stride, slot.dtype, slot.one_channel, shared, writer};
+    stage.places.push_back(place);
+  }
+  program.step_count = steps.size();
+  program.down = {Pointer{down.first}, down.second};
+  program.across = {Pointer{across.first}, across.second};
+  program.blocks = blocks;
+  program.inner = layout.inner;
+  program.channels = layout.channels;
+  program.between = between;
+  // After the last step, the same memory adds up the threads' scores.
+  program.shared_bytes = std::max<int>(shared_bytes, kPlaneThreads * sizeof(double));
+  program.wide = layout.wide;
   program.round = layout.round;
-  program.per_item = layout.per_item, program.epsilon = layout.epsilon;
-  return program;
+  program.per_item = layout.per_item;
+  program.epsilon = layout.epsilon;
+  program.scores_stride = scores_stride;
+  return stage;
 }
 
-PlaneProgram with_addresses(PlaneProgram program, const std::vector<Address>& addresses, Address gain, Address scores) {
-  for (int s = 0; s < program.external; ++s) program.slots[s].data = reinterpret_cast<void*>(addresses.at(s));
-  program.gains = reinterpret_cast<const void*>(gain), program.scores = reinterpret_cast<void*>(scores);
-  return program;
-}
-
-// The kernel's body on `threads` (a power of two) real threads, so that it can be checked without a GPU.
-template <class T>
-void run_on_host(const PlaneProgram& program, int threads) {
-  std::vector<double> shared((program.shared_bytes + 7) / 8);
+// A kernel's body on `threads` (a power of two) real threads, so that it can be checked without a GPU.
+template <class Body>
+void run_on_host(int blocks, int threads, int shared_bytes, const Body& body) {
+  // A GPU's shared memory starts as rubbish, so a read of what no step wrote must show here too.
+  std::vector<unsigned char> shared(shared_bytes, 0xff);
   std::mutex mutex;
   std::condition_variable all_arrived;
   Index arrivals = 0;
@@ -73,43 +95,67 @@ void run_on_host(const PlaneProgram& program, int threads) {
   std::vector<std::thread> team;
   for (int thread = 0; thread < threads; ++thread)
     team.emplace_back([&, thread] {
-      for (Index block = 0; block < program.blocks; ++block, barrier())
-        host::Plane<T>(program, block, thread, threads, reinterpret_cast<T*>(shared.data())).run(barrier);
+      for (int block = 0; block < blocks; ++block, barrier()) body(block, thread, shared.data(), barrier);
     });
   for (auto& member : team) member.join();
+}
+
+template <class T>
+void run_planes_on_host(const PlaneProgram& program, int threads) {
+  run_on_host(program.blocks, threads, program.shared_bytes, [&](int block, int thread, void* shared, auto& barrier) {
+    host::Plane<T>(program, block, thread, threads, static_cast<T*>(shared)).run(barrier);
+  });
+}
+
+template <class T>
+void run_sums_on_host(const ScoreSums& sums, int threads) {
+  run_on_host(sums.items, threads, threads * sizeof(double), [&](int block, int thread, void* shared, auto& barrier) {
+    host::sum_scores<T>(sums, block, thread, threads, static_cast<double*>(shared), barrier);
+  });
+}
+
+[[maybe_unused]] void require_launched(const char* error) {
+  if (*error) throw std::runtime_error(std::string("a CUDA pyramid kernel failed to launch: ") + error);
 }
 
 }  // namespace
 
 void bind_planes(py::module_& module) {
-  using Table = std::array<Address, 4>;
-  py::class_<PlaneStep>(module, "PlaneStep")
-      .def(py::init([](Table rows, Table columns, int source, int base, int mask, int target, double a, double b,
-                       double weight, bool identity, int finish) {
-        const auto axis = [](Table table) {
-          return PlaneAxis{reinterpret_cast<const std::int32_t*>(table[0]), reinterpret_cast<const void*>(table[1]),
-                           static_cast<int>(table[2]), static_cast<int>(table[3])};
-        };
-        return PlaneStep{
-            axis(rows), axis(columns), source, base, mask, target, a, b, weight, identity, static_cast<Finish>(finish)};
+  py::class_<PlaneAxis>(module, "PlaneAxis")
+      .def(py::init([](Address spans, Address weights, int taps, int inputs, int outputs) {
+        return PlaneAxis{Pointer{spans}, Pointer{weights}, taps, inputs, outputs};
       }));
-  py::class_<PlaneProgram>(module, "PlaneProgram");
-  module.attr("MOST_PLANE_BYTES") = kSharedBytes;
-  module.def("plane_program", &plane_program);
-  module.def("run_planes_on_host", [](const PlaneProgram& program, const std::vector<Address>& addresses, Address gain,
-                                      Address scores, int threads) {
-    (program.wide ? run_on_host<double> : run_on_host<float>)(with_addresses(program, addresses, gain, scores),
-                                                              threads);
+  py::class_<PlaneStep>(module, "PlaneStep")
+      .def(py::init([](PlaneAxis rows, PlaneAxis columns, int source, int base, int mask, int target, double a,
+                       double b, double weight, bool identity, int finish) {
+        return PlaneStep{
+            rows, columns, source, base, mask, target, a, b, weight, identity, static_cast<Finish>(finish)};
+      }));
+  py::class_<StageSlot>(module, "StageSlot").def(py::init<Slot, Place, int, int>());
+  py::class_<PlaneStage>(module, "PlaneStage")
+      .def(py::init(&plane_stage), py::arg("layout"), py::arg("slots"), py::arg("steps"), py::arg("down"),
+           py::arg("across"), py::arg("between"), py::arg("shared_bytes"), py::arg("gains"), py::arg("scores"),
+           py::arg("scores_stride"));
+  module.attr("MOST_SHARED_BYTES") = kSharedBytes;
+  module.attr("MOST_STAGE_STEPS") = PlaneProgram::kMostSteps;
+  module.attr("MOST_STAGE_SLOTS") = PlaneProgram::kMostSlots;
+  module.def("run_planes_on_host", [](const PlaneStage& stage, const std::vector<Address>& addresses, int threads) {
+    (stage.program.wide ? run_planes_on_host<double> : run_planes_on_host<float>)(stage.at(addresses), threads);
+  });
+  module.def("run_sums_on_host", [](Address scores, Address losses, int items, int count, bool wide, int threads) {
+    (wide ? run_sums_on_host<double> : run_sums_on_host<float>)({Pointer{scores}, Pointer{losses}, items, count, wide},
+                                                                threads);
   });
 #ifdef LF_WITH_CUDA
   py::module_ cuda = module.def_submodule("cuda");
   cuda.def("trouble", &probe_planes);
-  cuda.def("launch", [](const PlaneProgram& program, const std::vector<Address>& addresses, Address gain,
-                        Address scores, int device, Address stream) {
-    const char* error =
-        launch_planes(with_addresses(program, addresses, gain, scores), device, reinterpret_cast<void*>(stream));
-    if (*error) throw std::runtime_error(std::string("the CUDA pyramid kernel failed to launch: ") + error);
+  cuda.def("launch", [](const PlaneStage& stage, const std::vector<Address>& addresses, int device, Address stream) {
+    require_launched(launch_planes(stage.at(addresses), device, Pointer{stream}));
   });
+  cuda.def(
+      "launch_sums", [](Address scores, Address losses, int items, int count, bool wide, int device, Address stream) {
+        require_launched(launch_sums({Pointer{scores}, Pointer{losses}, items, count, wide}, device, Pointer{stream}));
+      });
 #endif
 }
 

@@ -56,7 +56,7 @@ class _Sum(torch.autograd.Function):
         ctx.mark_non_differentiable(peak)
 
     @staticmethod
-    @functools.partial(dispatch.profiled, name="parzen_backward")
+    @dispatch.profiled_as("parzen_backward")
     def backward(
         ctx: Any, _grad_peak: Tensor, grad_total: Tensor, grad_displacement: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:

@@ -3,7 +3,6 @@
 The programs are linear, so backward runs the adjoint program through the same entry, to any order.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -103,38 +102,41 @@ def _remember(ctx: Any, recipe: Recipe, forced: str, inputs: Sequence[Tensor], o
         ctx.set_materialize_grads(False)
 
 
-def _batched_by_autograd(tensors: Sequence[Tensor]) -> bool:
+def batched_by_autograd(*tensors: Tensor) -> bool:
     """`autograd.grad(is_grads_batched=True)` has a vmap of its own, which only torch's built-in ops support."""
-    return any(torch._C._functorch.is_legacy_batchedtensor(x) for x in tensors)
+    return any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
 
 
-def _loss_gradients(ctx: Any, gradient: Tensor | None, needed: Sequence[bool]) -> list[Tensor | None]:
+def loss_gradients(
+    loss_recipe: Recipe, forced: str, saved: Sequence[Tensor], gradient: Tensor | None, needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """`saved` is what `_save_for_loss_gradient` saves."""
     if gradient is None:
         return [None] * len(needed)
     if any(needed[2:]):
         raise NotImplementedError("this loss was traced with a mask that needed no gradient")
-    recipe, saved = Recipe("loss_gradient", *ctx.recipe[1:]), ctx.saved_tensors
+    recipe = Recipe("loss_gradient", *loss_recipe[1:])
     slopes, inputs = saved[: len(recipe.weights) + recipe.holes], saved[len(recipe.weights) + recipe.holes :]
     if inputs and torch.is_grad_enabled():  # This gradient will itself be differentiated.
         pred = inputs[0].view_as(inputs[0]).requires_grad_()  # a node of its own, even if the target depends on it
-        loss = composed_loss(ctx.recipe, ctx.forced, [pred, *inputs[1:]], recipe.weights)
+        loss = composed_loss(loss_recipe, forced, [pred, *inputs[1:]], recipe.weights)
         (result,) = torch.autograd.grad(loss, pred, gradient, create_graph=True)
-    elif gradient.requires_grad or dispatch.transforming() or _batched_by_autograd([gradient]):
+    elif gradient.requires_grad or dispatch.transforming() or batched_by_autograd(gradient):
         ones = torch.ones((), dtype=gradient.dtype, device=gradient.device)
-        (result,) = _compute(recipe, ctx.forced, [*slopes, ones])
+        (result,) = _compute(recipe, forced, [*slopes, ones])
         result = result * gradient.reshape(-1, *[1] * (result.ndim - 1))
     else:
-        (result,) = _compute(recipe, ctx.forced, [*slopes, gradient])
+        (result,) = _compute(recipe, forced, [*slopes, gradient])
     return [result if needed[0] else None, -result if needed[1] else None] + [None] * (len(needed) - 2)
 
 
-@functools.partial(dispatch.profiled, name="pyramid_backward")
+@dispatch.profiled_as("pyramid_backward")
 def _gradients(ctx: Any, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
     if ctx.recipe.kind == "loss_and_signs":
-        return _loss_gradients(ctx, gradients[0], needed)
+        return loss_gradients(ctx.recipe, ctx.forced, ctx.saved_tensors, gradients[0], needed)
     recipe = ctx.recipe._replace(adjoints=ctx.recipe.adjoints + 1)
     program, slots = recipe.program(), list(gradients)
-    if _batched_by_autograd(gradients):
+    if batched_by_autograd(*gradients):
         slots += reference.run(recipe, gradients)[0]
     elif any(need and slot >= program.inputs for need, slot in zip(needed, program.results)):
         slots += run(recipe, ctx.forced, gradients)

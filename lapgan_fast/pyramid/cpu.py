@@ -19,12 +19,15 @@ def runner(layout: Layout) -> Runner:
         operands = (step.source, step.base, step.mask, step.target)
         steps.append(_core.Step(tables, *operands, step.a, step.b, step.finish, step.weight, stage))
     run_plan = _core.Plan(layout.native(), steps).run
-    scored, loss_shape, address = layout.program.scored, layout.loss_shape, Tensor.data_ptr
+    scored, places, address = layout.program.scored, layout.places, Tensor.data_ptr
+    new_loss, shares_buffers = layout.loss_allocator(), layout.tensor_count < len(places)
 
     def run(tensors: list[Tensor], gains: Tensor | None) -> Tensor | None:
-        loss = torch.empty(loss_shape, dtype=layout.arithmetic, device=layout.device) if scored else None
+        loss, addresses = new_loss() if scored else None, [*map(address, tensors)]
+        if shares_buffers:
+            addresses = [addresses[tensor] + offset for tensor, offset in places]
         gains_address, loss_address = 0 if gains is None else address(gains), 0 if loss is None else address(loss)
-        run_plan([*map(address, tensors)], gains_address, loss_address, torch.get_num_threads())
+        run_plan(addresses, gains_address, loss_address, torch.get_num_threads())
         return loss
 
     return run

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lapgan_fast import torch_private
 from lapgan_fast.pyramid.tables import Matrix
 
 # Layouts share equal tables. A table is freed when the last layout that uses it leaves the bounded cache of runners.
@@ -32,6 +33,7 @@ class DeviceTables:
 
     def __init__(self, arithmetic: torch.dtype, device: torch.device) -> None:
         self._arithmetic, self._device = arithmetic, device
+        self._gpu = device.index if device.type == "cuda" else None  # The interpreter's tensors are on the CPU.
         self._tensors: set[Tensor] = set()
         self._streams: set[int] = set()
 
@@ -41,9 +43,12 @@ class DeviceTables:
             raise ValueError(
                 f"a GPU counts a filter's table in 32 bits, and this one has {matrix.weights.size} weights"
             )
-        spans = np.stack([matrix.first, matrix.length], 1).astype(np.int32)
         weights = matrix.weights.astype(np.float64 if self._arithmetic == torch.float64 else np.float32)
-        return self._tensor(spans, torch.int32), self._tensor(weights, self._arithmetic)
+        return self.integers(np.stack([matrix.first, matrix.length], 1)), self._tensor(weights, self._arithmetic)
+
+    def integers(self, values: np.ndarray) -> Tensor:
+        """As int32, flat."""
+        return self._tensor(values.astype(np.int32), torch.int32)
 
     def _tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
         key = (values.tobytes(), dtype, self._device)
@@ -53,14 +58,18 @@ class DeviceTables:
         self._tensors.add(tensor)
         return tensor
 
-    def mark_used(self) -> None:
-        """Call before each launch, so that the memory is not reused while a queued or captured kernel reads it."""
-        if self._device.type != "cuda":
-            return
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+    def used_on_current_stream(self) -> int:
+        """Call before launching, so that the memory is not reused while a queued or captured kernel reads it.
+
+        Returns the stream's address.
+        """
+        if self._gpu is None:
+            return 0
+        stream = torch_private.current_stream(self._gpu)
         if torch.cuda.is_current_stream_capturing():
             _captured.update(self._tensors)
         elif stream not in self._streams:
             self._streams.add(stream)
             for tensor in self._tensors:
                 tensor.record_stream(torch.cuda.current_stream(self._device))
+        return stream

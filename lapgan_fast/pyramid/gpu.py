@@ -1,158 +1,96 @@
-"""Pyramid programs on a GPU: one CUDA launch where a plane fits in shared memory, and else a Triton launch per step.
+"""Pyramid programs on a GPU, as a launch for each stage.
 
 After the first call with a shape, nothing here waits for the device, so calls can be captured in a CUDA graph.
 """
 
-import itertools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv
 
-from lapgan_fast import _core
-from lapgan_fast.kernels import launch, pyramid
-from lapgan_fast.pyramid import dtypes
+from lapgan_fast import torch_private
+from lapgan_fast.pyramid import cuda_stage, stages
+from lapgan_fast.pyramid.cuda_stage import CudaStage
 from lapgan_fast.pyramid.device_tables import DeviceTables
-from lapgan_fast.pyramid.layout import Layout, Runner
-from lapgan_fast.pyramid.programs import ABSENT, Step
-from lapgan_fast.pyramid.tables import Matrix, identity
+from lapgan_fast.pyramid.layout import NOWHERE, Layout, Place, Runner
+from lapgan_fast.pyramid.stages import Stage
+from lapgan_fast.pyramid.triton_step import TritonStep
 
-_TILE, _WARPS = 128, 1
-_LONGEST_STRIP = 8
-_ENOUGH_PROGRAMS = 4096  # to fill a large GPU; strips are shortened until there are this many
-_MOST_KEPT_TAPS = 7
+# Our kernel starts in a fraction of the time of torch's sum, but has only one block for each loss.
+_MOST_SCORES_OF_A_BLOCK = 2**15
 
 
-def _moves(rows: Matrix, columns: Matrix, advance: int) -> int | None:
-    """How far the kernel's window of rows moves at most from one output to the next, if it can keep one."""
-    moves = np.diff(rows.first, prepend=rows.first[0])
-    if max(rows.taps, columns.taps, moves.max()) > _MOST_KEPT_TAPS or moves.min() < 0:
-        return None
-    return max(int(moves.max()), advance)
+class Launcher(Protocol):
+    scores_per_item: int  # the parts of the loss that it writes for each outer index
+
+    def bind(self, places: dict[int, Place], gains: Place, scores: Place, scores_stride: int) -> None:
+        """Say where its operands will lie at every call. A slot with no place lives only in shared memory."""
+
+    def start(self, tensors: list[Tensor], addresses: list[int], stream: int) -> None:
+        """Launch it on the current GPU. The places refer to these tensors."""
 
 
-class _Tiling(NamedTuple):
-    """Of one step's target. A program takes `columns` elements of `lanes` strips."""
-
-    columns: int
-    lanes: int
-    strip: int  # its rows
-    programs: int
-    scores_per_item: int
+def _launcher(layout: Layout, stage: Stage, uploads: DeviceTables) -> Launcher:
+    if stage.tiles is None:
+        return TritonStep(layout, layout.program.steps[stage.steps.start], uploads)
+    return CudaStage(layout, stage.steps, stage.tiles, uploads)
 
 
-def _tiling(layout: Layout, step: Step) -> _Tiling:
-    depth, height, width = (table.outputs for table in layout.tables(step))
-    planes, width = layout.outer * layout.inner * depth, width * layout.channels
-    columns = _TILE if width > _TILE // 2 and not layout.wide else 32
-    lanes, tiles_across = (_TILE // 2 if layout.wide else _TILE) // columns, cdiv(width, columns)
-    strip = max(1, min(_LONGEST_STRIP, height, planes * height * tiles_across // (lanes * _ENOUGH_PROGRAMS)))
-    strips = planes * cdiv(height, strip)
-    scores = strips // layout.outer * tiles_across if step.scored else 0
-    return _Tiling(columns, lanes, strip, cdiv(strips, lanes) * tiles_across, scores)
+def _stored_scratch(layout: Layout, planned: list[Stage]) -> list[int]:
+    """The slots, other than outputs, that one stage leaves for another."""
+    written = [(layout.program.steps[index].target, stage.steps) for stage in planned for index in stage.steps]
+    first_scratch = layout.program.inputs + layout.program.outputs
+    return [slot for slot, steps in written if slot >= first_scratch and stages.leaves_its_stage(layout, slot, steps)]
 
 
-def _triton_step(layout: Layout, step: Step, tiling: _Tiling, scores: int, uploads: DeviceTables) -> launch.Repeated:
-    """`scores` is how many all steps have for each outer index."""
-    layers, rows, columns = tables = layout.tables(step)
-    arguments: list[Any] = []
-    constants: dict[str, Any] = {}
-    for name, table in zip(("LAYER", "ROW", "COLUMN"), tables):
-        arguments += [*uploads.upload(table.stored), table.seam, table.repeats]
-        constants |= {
-            f"{name}_TAPS": table.stored.taps,
-            f"{name}_PERIOD": table.period,
-            f"{name}_ADVANCE": table.advance,
-        }
-    if layers == identity(1):
-        constants["LAYER_TAPS"] = None
-    for slot in (step.source, step.base, step.mask, step.target):
-        arguments += (0, 0, 0, 0) if slot == ABSENT else layout.slots[slot].strides
-    lowest, highest = dtypes.limits(layout.slots[step.target].dtype) if layout.rounds else (None, None)
-    return launch.Repeated(
-        pyramid.step,
-        tiling.programs,
-        layout.device,
-        *arguments,
-        *(int(layout.recipe.per_item), scores, layout.outer * layout.inner * layers.outputs, layout.inner),
-        *(layers.outputs, rows.inputs, rows.outputs, columns.outputs * layout.channels, tiling.strip),
-        *(step.a, step.b, step.weight, layout.recipe.epsilon),
-        **constants,
-        CHANNELS=layout.channels,
-        MASK_SERVES=layout.channels if step.mask != ABSENT and layout.slots[step.mask].one_channel else 1,
-        MOVES=_moves(rows.stored, columns.stored, rows.advance),
-        FINISH=step.finish.name.lower(),
-        LOWEST=lowest,
-        HIGHEST=highest,
-        LANES=tiling.lanes,
-        COLUMNS=tiling.columns,
-        num_warps=_WARPS,
-    )
+def _summation(layout: Layout, backend: str, scores_per_item: int) -> Callable[[Tensor, int], Tensor]:
+    """From the scores [outer, scores_per_item] and the stream to the loss."""
+    items, device, wide = layout.outer if layout.recipe.per_item else 1, layout.device, layout.wide
+    count, new_loss = layout.outer * scores_per_item // items, layout.loss_allocator()
+    if backend != "cuda" or count > _MOST_SCORES_OF_A_BLOCK:
+        return lambda scores, _: scores.sum(1) if layout.recipe.per_item else scores.sum()
 
+    def in_cuda(scores: Tensor, stream: int) -> Tensor:
+        loss = new_loss()
+        cuda_stage.launch_sums(scores.data_ptr(), loss.data_ptr(), items, count, wide, device, stream)
+        return loss
 
-def _triton_runner(layout: Layout, uploads: DeviceTables) -> Runner:
-    steps, device = layout.program.steps, layout.device
-    tilings = [_tiling(layout, step) for step in steps]
-    *first_scores, all_scores = itertools.accumulate((tiling.scores_per_item for tiling in tilings), initial=0)
-    launches = [_triton_step(layout, step, tiling, all_scores, uploads) for step, tiling in zip(steps, tilings)]
-    scratch = layout.slots[layout.program.inputs + layout.program.outputs :]
-    sizes = [layout.outer * layout.inner * math.prod(slot.size) * layout.channels for slot in scratch]
-
-    def run(tensors: list[Tensor], gains: Tensor | None) -> Tensor | None:
-        uploads.mark_used()
-        spare = [torch.empty(size, dtype=slot.dtype, device=device) for size, slot in zip(sizes, scratch)]
-        slots = [*tensors, *spare, None]
-        scores = torch.empty(layout.outer * all_scores, dtype=layout.arithmetic, device=device) if all_scores else None
-        for step, start, first in zip(steps, launches, first_scores):
-            operands = (slots[step.source], slots[step.base], slots[step.mask], slots[step.target])
-            own_scores = scores[first:] if scores is not None and step.scored else None
-            start(*operands, gains if step is steps[-1] else None, own_scores)
-        return _loss(layout, scores)
-
-    return run
-
-
-def _loss(layout: Layout, scores: Tensor | None) -> Tensor | None:
-    """From scores that lie in the order of their outer index."""
-    if scores is None:
-        return None
-    return scores.view(layout.outer, -1).sum(1) if layout.recipe.per_item else scores.sum()
-
-
-def plane_program(layout: Layout, uploads: DeviceTables) -> Any:
-    """The program for the kernel in csrc/cuda, or None if it does not fit there."""
-    if len(layout.recipe.dims) == 3 or max(math.prod(slot.size) for slot in layout.slots) > _core.MOST_PLANE_BYTES:
-        return None
-    steps = []
-    for step in layout.program.steps:
-        matrices = [table.unrolled() for table in layout.tables(step)[1:]]
-        rows, columns = [(*map(Tensor.data_ptr, uploads.upload(m)), m.taps, m.outputs) for m in matrices]
-        operands = (step.source, step.base, step.mask, step.target)
-        kind = (step.operator == "identity", step.finish)
-        steps.append(_core.PlaneStep(rows, columns, *operands, step.a, step.b, step.weight, *kind))
-    return _core.plane_program(layout.native(), steps)
-
-
-def launch_planes(program: Any, addresses: list[int], gain: int, scores: int, device: torch.device) -> None:
-    stream = torch._C._cuda_getCurrentRawStream(device.index)  # A Stream object takes longer than the launch.
-    _core.cuda.launch(program, addresses, gain, scores, device.index, stream)
+    return in_cuda
 
 
 def runner(layout: Layout, backend: str) -> Runner:
-    uploads = DeviceTables(layout.arithmetic, layout.device)
-    program = plane_program(layout, uploads) if backend == "cuda" else None
-    if program is None:
-        return _triton_runner(layout, DeviceTables(layout.arithmetic, layout.device))
-    blocks, scored = layout.outer * layout.inner * layout.channels, layout.program.scored
+    device, uploads = layout.device, DeviceTables(layout.arithmetic, layout.device)
+    planned = stages.stages(layout, has_cuda_kernel=backend == "cuda")
+    launchers = [_launcher(layout, stage, uploads) for stage in planned]
+
+    # After the caller's tensors come one buffer for all scratch, and then the scores or the gains, where there are any.
+    allocators, count = [], layout.tensor_count
+    scratch, scratch_bytes = layout.packed(_stored_scratch(layout, planned), tensor=count)
+    if scratch:
+        allocators.append(torch_private.allocator((scratch_bytes,), (1,), torch.uint8, device))
+    last = count + len(allocators)
+    if scores_per_item := sum(launcher.scores_per_item for launcher in launchers):
+        shape = (layout.outer, scores_per_item)
+        allocators.append(torch_private.allocator(shape, (scores_per_item, 1), layout.arithmetic, device))
+
+    places, first_score = dict(enumerate(layout.places)) | scratch, 0
+    for launcher in launchers:
+        gained = launcher is launchers[-1] and layout.recipe.takes_gains
+        scores = Place(last, first_score * layout.arithmetic.itemsize) if launcher.scores_per_item else NOWHERE
+        launcher.bind(places, Place(last) if gained else NOWHERE, scores, scores_per_item)
+        first_score += launcher.scores_per_item
+    starts, address = [launcher.start for launcher in launchers], Tensor.data_ptr
+    summed = _summation(layout, backend, scores_per_item)
 
     def run(tensors: list[Tensor], gains: Tensor | None) -> Tensor | None:
-        uploads.mark_used()
-        scores = torch.empty(blocks, dtype=layout.arithmetic, device=layout.device) if scored else None
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (gains, scores)]
-        launch_planes(program, [tensor.data_ptr() for tensor in tensors], pointers[0], pointers[1], layout.device)
-        return _loss(layout, scores)
+        for allocate in allocators:
+            tensors.append(allocate())
+        if gains is not None:
+            tensors.append(gains)
+        addresses, stream = [*map(address, tensors)], uploads.used_on_current_stream()
+        for start in starts:
+            start(tensors, addresses, stream)
+        return summed(tensors[last], stream) if scores_per_item else None
 
     return run

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lapgan_fast import _core, backends
+from lapgan_fast import _core, backends, torch_private
 from lapgan_fast.pyramid import dtypes, tables
 from lapgan_fast.pyramid.memory_order import Order, Roles, possible_roles, result_order
 from lapgan_fast.pyramid.programs import ABSENT, Finish, Program, Recipe, Step
 
 MAX_ROW = 2**30  # GPU kernels count along a row in 32 bits.
+_ALIGNMENT = 128  # of each slot in a shared buffer: a GPU's cache line
 
-# A back end's form of a layout. It takes the inputs followed by the empty outputs, and the gains for the last step,
-# and returns the loss if there is one.
+# A back end's form of a layout. It takes the inputs followed by the empty outputs, in a list that it may add to, and
+# the gains for the last step. It returns the loss if there is one.
 Runner = Callable[[list[torch.Tensor], torch.Tensor | None], torch.Tensor | None]
 
 
@@ -33,6 +34,19 @@ class Slot(NamedTuple):
     strides: tuple[int, ...]  # of the first four indices, in elements
     one_channel: bool = False  # Only a mask can be so. Each of its values then serves all the channels of a pixel.
 
+    def native(self) -> _core.Slot:
+        return _core.Slot(backends.DTYPES.index(self.dtype), self.size, self.strides, self.one_channel)
+
+
+class Place(NamedTuple):
+    """Where a slot lies among the tensors that a runner takes."""
+
+    tensor: int
+    offset: int = 0  # in bytes, where several slots share a buffer
+
+
+NOWHERE = Place(ABSENT)
+
 
 class Layout(NamedTuple):
     recipe: Recipe
@@ -45,7 +59,12 @@ class Layout(NamedTuple):
     slots: tuple[Slot, ...]
     arithmetic: torch.dtype
     copies: tuple[tuple[int, tuple[int, ...]], ...]  # inputs that must first be copied, and to which strides
-    outputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]  # the tensors to allocate
+    places: tuple[Place, ...]  # of each input and output slot
+
+    @property
+    def tensor_count(self) -> int:
+        return len({place.tensor for place in self.places})
 
     @property
     def rounds(self) -> bool:
@@ -59,6 +78,9 @@ class Layout(NamedTuple):
     def loss_shape(self) -> tuple[int, ...]:
         return (self.outer,) if self.recipe.per_item else ()
 
+    def loss_allocator(self) -> Callable[[], torch.Tensor]:
+        return torch_private.allocator(self.loss_shape, (1,) * len(self.loss_shape), self.arithmetic, self.device)
+
     def tables(self, step: Step) -> list[tables.Table]:
         """For the layers, the rows and the columns."""
         filtered = self.recipe.tables(step)
@@ -66,8 +88,17 @@ class Layout(NamedTuple):
             filtered.append(tables.identity(self.slots[step.source].size[2]))
         return [tables.identity(1)] * (3 - len(filtered)) + filtered
 
+    def packed(self, slots: Sequence[int], tensor: int) -> tuple[dict[int, Place], int]:
+        """The places of these slots, which must have no gaps, in one buffer; and its bytes."""
+        places, offset = {}, 0
+        for index in slots:
+            places[index], slot = Place(tensor, offset), self.slots[index]
+            size = self.outer * self.inner * math.prod(slot.size) * self.channels * slot.dtype.itemsize
+            offset += size + -size % _ALIGNMENT
+        return places, offset
+
     def native(self) -> _core.Layout:
-        slots = [_core.Slot(backends.DTYPES.index(slot.dtype), *slot[1:]) for slot in self.slots]
+        slots = [slot.native() for slot in self.slots]
         inputs, external = self.program.inputs, self.program.inputs + self.program.outputs
         options = (self.wide, self.rounds, self.recipe.per_item, self.recipe.epsilon)
         return _core.Layout(slots, inputs, external, self.outer, self.inner, self.channels, *options)
@@ -188,8 +219,17 @@ def bind(recipe: Recipe, specs: Sequence[Spec]) -> Layout:
     made = list(zip(program.levels[program.inputs :], slot_types(recipe, specs[0].dtype)))
     slots += [Slot(dtype, sizes[level], dense_views[level]) for level, dtype in made]
     outputs = [Spec(shapes[level], dense[level], dtype, model.device) for level, dtype in made[: program.outputs]]
-    arithmetic = arithmetic_type(recipe, [spec.dtype for spec in specs])
-    counts = (outer, inner, channels)
     return Layout(
-        recipe, program, model.device, roles, *counts, tuple(slots), arithmetic, tuple(copies), tuple(outputs)
+        recipe=recipe,
+        program=program,
+        device=model.device,
+        roles=roles,
+        outer=outer,
+        inner=inner,
+        channels=channels,
+        slots=tuple(slots),
+        arithmetic=arithmetic_type(recipe, [spec.dtype for spec in specs]),
+        copies=tuple(copies),
+        outputs=tuple(outputs),
+        places=tuple(map(Place, range(program.inputs + program.outputs))),
     )

@@ -10,11 +10,13 @@ from torch.compiler import is_compiling
 
 from lapgan_fast import checks, dispatch
 from lapgan_fast.backends import choice
-from lapgan_fast.pyramid import arrays, dtypes
+from lapgan_fast.pyramid import arrays, dtypes, plain_loss
 from lapgan_fast.pyramid.arrays import Array
 from lapgan_fast.pyramid.autograd import can_fuse, composed_loss, run
 from lapgan_fast.pyramid.axes import Dims
+from lapgan_fast.pyramid.execute import cache_of_executables
 from lapgan_fast.pyramid.filters import CROPPING, Filter
+from lapgan_fast.pyramid.layout import Spec
 from lapgan_fast.pyramid.ops import analysis
 from lapgan_fast.pyramid.programs import NORMS, Recipe
 from lapgan_fast.sums import ordered_total
@@ -71,11 +73,17 @@ def laplacian_loss(
     The result is float32, or float64 for float64 inputs. It is a scalar, or with `reduction="none"` the loss of each
     item along the first dimension.
     """
+    constants, variables = (None, []) if weights is None else _split_weights(weights)
+    options = (levels, constants, lowpass, norm, epsilon, reduction, dims, filter, preset)
+    if mask is None and not variables and dispatch.is_plain(pred, target) and dispatch.wants_gradient((pred, target)):
+        pred_spec = (pred.shape, pred.stride(), pred.dtype, pred.device)
+        target_spec = (target.shape, target.stride(), target.dtype, target.device)
+        if plain := _plain_loss(choice.forced, pred_spec, target_spec, *options):
+            return plain_loss.apply(plain, pred, target)
+
     given, pred, target = pred, arrays.image(pred, dims, "pred"), arrays.tensor(target, "target")
     if pred.shape != target.shape:
         raise ValueError(f"pred and target must have one shape, not {list(pred.shape)} and {list(target.shape)}")
-    constants, variables = _split_weights(weights)
-    options = (levels, constants, lowpass, norm, epsilon, reduction, dims, filter, preset)
     recipe = _recipe(pred.shape, pred.dtype, target.dtype, *options)
     masks: list[Tensor] = []
     if mask is not None or recipe.filter == CROPPING:
@@ -140,10 +148,8 @@ def _as_state(value: Any) -> Any:
     return torch.nn.Buffer(value) if isinstance(value, Tensor) and not value.requires_grad else value
 
 
-def _split_weights(weights: Weights | None) -> tuple[tuple[float, ...] | None, list[Tensor | float]]:
+def _split_weights(weights: Weights) -> tuple[tuple[float, ...] | None, list[Tensor | float]]:
     """The weights as constants of the fused kernel, or else ones in their place and the weights as variables."""
-    if weights is None:
-        return None, []
     values = list(weights)
     if any([isinstance(value, Tensor) and value.numel() != 1 for value in values]):
         raise ValueError("weights must be one number for each term")
@@ -163,9 +169,20 @@ def _is_constant(weight: Tensor | float) -> bool:
     return weight.is_cpu and not (weight.requires_grad or dispatch.transforming()) and dispatch.has_memory([weight])
 
 
+@cache_of_executables
+def _plain_loss(
+    forced: str, pred_spec: tuple[Any, ...], target_spec: tuple[Any, ...], *options: Any
+) -> plain_loss.PlainLoss | None:
+    pred, target = Spec(*pred_spec), Spec(*target_spec)
+    if pred.shape != target.shape or not dispatch.is_value(options):  # What cannot be cached is not worth preparing.
+        return None
+    recipe = _recipe(pred.shape, pred.dtype, target.dtype, *options)
+    return None if recipe.filter == CROPPING else plain_loss.prepare(recipe, forced, [pred, target])
+
+
 @dispatch.cached_when_eager
 def _recipe(
-    shape: torch.Size,
+    shape: tuple[int, ...],
     pred_type: torch.dtype,
     target_type: torch.dtype,
     levels: int,

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from lapgan_fast.backends import choice
-from lapgan_fast.dispatch import cached_when_eager, profiled
+from lapgan_fast.dispatch import cached_when_eager, is_plain, profiled, wants_gradient
 from lapgan_fast.pyramid import arrays, axes, dtypes
 from lapgan_fast.pyramid.arrays import Array
 from lapgan_fast.pyramid.autograd import run
 from lapgan_fast.pyramid.axes import Dims, Size
+from lapgan_fast.pyramid.execute import Executable, cache_of_executables, prepare
 from lapgan_fast.pyramid.filters import Filter, check_sizes, describe
 from lapgan_fast.pyramid.programs import Recipe
 
@@ -27,8 +28,7 @@ def pyr_down(x: Array, size: Size | None = None, *, dims: Dims = None, filter: s
     """Reduce [..., H, W] to `size`, by default [..., ceil(H / 2), ceil(W / 2)]."""
     image = arrays.image(x, dims, "x")
     levels, sizes = (1, None) if size is None else (None, (size,))
-    recipe = analysis("gaussian", image.shape, image.dtype, levels, sizes, dims, filter)
-    result = run(recipe, choice.forced, (image,))[0]
+    (result,) = _analysed("gaussian", image, levels, sizes, dims, filter)
     return result if image is x else result.numpy()
 
 
@@ -75,8 +75,7 @@ def gaussian_pyramid(
 ) -> list[Array]:
     """x and its `levels` reductions. `sizes` names them instead; with neither, the shortest side stays at least 4."""
     image = arrays.image(x, dims, "x")
-    recipe = analysis("gaussian", image.shape, image.dtype, levels, sizes, dims, filter)
-    coarser = run(recipe, choice.forced, (image,)) if recipe.depth else []
+    coarser = _analysed("gaussian", image, levels, sizes, dims, filter)
     return [x, *coarser] if image is x else [x, *[level.numpy() for level in coarser]]
 
 
@@ -94,9 +93,38 @@ def laplacian_pyramid(
     Integer images lose nothing: uint8 gives int16 bands, and uint16 and int16 give int32 bands.
     """
     image = arrays.image(x, dims, "x")
-    recipe = analysis("laplacian", image.shape, image.dtype, levels, sizes, dims, filter)
-    bands = run(recipe, choice.forced, (image,)) if recipe.depth else [image.to(recipe.dtype, copy=True)]
-    return [*bands] if image is x else [band.numpy() for band in bands]
+    bands = _analysed("laplacian", image, levels, sizes, dims, filter)
+    return bands if image is x else [band.numpy() for band in bands]
+
+
+def _analysed(
+    kind: str, image: Tensor, levels: int | None, sizes: Sequence[Size] | None, dims: Dims, filter: str | Filter
+) -> list[Tensor]:
+    """The results of `analysis`. A plain call finds its executable in one look, which is most of a small call's time."""
+    if is_plain(image) and not image.requires_grad:
+        shape, strides, dtype, device = image.shape, image.stride(), image.dtype, image.device
+        if executable := _plain_analysis(
+            kind, choice.forced, shape, strides, dtype, device, levels, sizes, dims, filter
+        ):
+            return executable([image])
+    recipe = analysis(kind, image.shape, image.dtype, levels, sizes, dims, filter)
+    if recipe.depth:
+        return [*run(recipe, choice.forced, (image,))]
+    return [image.to(recipe.dtype, copy=True)] if kind == "laplacian" else []
+
+
+@cache_of_executables
+def _plain_analysis(
+    kind: str,
+    forced: str,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    *options: Any,
+) -> Executable | None:
+    recipe = analysis(kind, shape, dtype, *options)
+    return prepare(recipe, forced, (shape, strides, dtype, device)) if recipe.depth else None
 
 
 @profiled
@@ -109,6 +137,11 @@ def reconstruct(
     """
     if isinstance(bands, Tensor) or arrays.is_array(bands) or not bands:
         raise ValueError("bands must be a non-empty sequence of tensors")
+    bands = list(bands)
+    if is_plain(*bands) and not wants_gradient(bands):
+        specs = [(band.shape, band.stride(), band.dtype, band.device) for band in bands]
+        if executable := _plain_synthesis(choice.forced, dims, filter, dtype, *specs):
+            return executable([*bands])[0]
     finest, *others = bands
     tensors = [arrays.image(finest, dims, "bands"), *[arrays.tensor(band, "bands") for band in others]]
     recipe = _synthesis(dims, filter, arrays.torch_type(dtype), *[(band.shape, band.dtype) for band in tensors])
@@ -119,6 +152,15 @@ def reconstruct(
     else:
         result = tensors[0].long().clamp(*dtypes.limits(recipe.dtype)).to(recipe.dtype)
     return result if tensors[0] is finest else result.numpy()
+
+
+@cache_of_executables
+def _plain_synthesis(
+    forced: str, dims: Dims, filter: str | Filter, dtype: Any, *specs: tuple[Any, ...]
+) -> Executable | None:
+    bands = [(shape, band_type) for shape, _, band_type, _ in specs]
+    recipe = _synthesis(dims, filter, arrays.torch_type(dtype), *bands)
+    return prepare(recipe, forced, *specs) if recipe.depth else None
 
 
 def _recipe(
@@ -136,7 +178,7 @@ def _recipe(
 @cached_when_eager
 def analysis(
     kind: str,
-    shape: torch.Size,
+    shape: tuple[int, ...],
     dtype: torch.dtype,
     levels: int | None,
     sizes: Sequence[Size] | None,

@@ -57,6 +57,11 @@ class Recipe(NamedTuple):
         """The number of reductions."""
         return len(self.sizes) // len(self.dims) - 1
 
+    @property
+    def takes_gains(self) -> bool:
+        """Whether a last input, of the loss's shape, scales the result."""
+        return self.kind == "loss_gradient"
+
     def size(self, level: int) -> tuple[int, ...]:
         return self.sizes[len(self.dims) * level : len(self.dims) * (level + 1)]
 

@@ -138,13 +138,3 @@ def test_the_cuda_kernel_is_built_when_asked():
     if os.environ.get("LAPGAN_CUDA") != "on":
         pytest.skip("LAPGAN_CUDA is not on")
     assert isinstance(_core.cuda.trouble(0), str)  # With no driver this is a message, not a crash.
-
-
-@pytest.mark.parametrize(("side", "fits"), [(32, True), (96, True), (256, False)])
-def test_training_sizes_take_one_launch(side, fits):
-    from lapgan_fast.pyramid import gpu, layout, ops
-
-    x = torch.empty(128, 3, side, side)
-    recipe = ops.analysis("laplacian", x.shape, x.dtype, None, None, None, "binomial")
-    bound = layout.bind(recipe, [layout.Spec(x.shape, x.stride(), x.dtype, x.device)])
-    assert (gpu.plane_program(bound, gpu.DeviceTables(x.dtype, x.device)) is not None) == fits

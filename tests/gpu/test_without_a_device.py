@@ -117,7 +117,7 @@ def test_tables_come_from_outside_the_callers_pool_and_are_freed_unless_captured
     monkeypatch.setattr(device_tables, "_captured", set())
     uploads = device_tables.DeviceTables(torch.float32, torch.device("cuda", 7 + capturing))
     weights = weakref.ref(uploads.upload(tables.table("reduce", False, "box", (), 10, 5).stored)[1])
-    uploads.mark_used(), uploads.mark_used()
+    assert uploads.used_on_current_stream() == uploads.used_on_current_stream() == 7
     assert len(allocating) == 2 and threading.current_thread() not in allocating
     assert record_stream.call_args_list == [mock.call("stream 7")] * (0 if capturing else 2)
     del uploads
