@@ -41,9 +41,6 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name, keywords = function.overloadpacket.__name__, keywords or {}
-        if function.namespace == "lapgan_fast":  # What counts is the work inside it.
-            with self:
-                return function.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments, **keywords)
         result = function(*arguments, **keywords)
         if self.paused:
             return result

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from lapgan_fast.kernels.parzen import NO_COST
 
 
 @triton.jit
@@ -24,14 +25,50 @@ def refine(
         query, sample = pair // group, pair
     else:
         query, sample = tl.load(i + pair, pair < pairs, 0), tl.load(j + pair, pair < pairs, 0)
-    squares = tl.zeros((PAIRS, DEPTH), tl.float64)
+    distance = _squared_distances(x + query * x_stride, y + sample * y_stride, pair < pairs, depth, DEPTH)
+    tl.store(out + pair, distance, pair < pairs)
+
+
+@triton.jit
+def refine_candidates(
+    x: tl.tensor,
+    y: tl.tensor,
+    cost: tl.tensor,  # [queries, group]: some of the costs that parzen._find_candidates gives
+    band: tl.tensor,  # the same: the band of each
+    j: tl.tensor,  # the same: gets its sample
+    out: tl.tensor,  # the same, float64: gets its squared distance, which is infinite if the band had no candidate
+    pairs: tl.tensor,
+    group: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    y_stride: tl.tensor,
+    SAMPLES: tl.constexpr,  # in a band
+    PAIRS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    pair = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
+    tagged = tl.load(cost + pair, pair < pairs, NO_COST)
+    exists = tagged < NO_COST
+    in_band = tagged.to(tl.int32, bitcast=True) & SAMPLES - 1
+    sample = tl.where(exists, tl.load(band + pair, pair < pairs, 0) * SAMPLES + in_band, 0)
+    distance = _squared_distances(x + pair // group * x_stride, y + sample * y_stride, exists, depth, DEPTH)
+    tl.store(j + pair, sample, pair < pairs)
+    tl.store(out + pair, tl.where(exists, distance, float("inf")), pair < pairs)
+
+
+@triton.jit
+def _squared_distances(
+    x_rows: tl.tensor, y_rows: tl.tensor, wanted: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """From the addresses [PAIRS] of each pair's rows."""
+    squares = tl.zeros((wanted.shape[0], DEPTH), tl.float64)
     for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
-        inside = (pair < pairs)[:, None] & (k < depth)[None, :]
-        difference = tl.load(x + query[:, None] * x_stride + k[None, :], inside, 0).to(tl.float64)
-        difference -= _widened(tl.load(y + sample[:, None] * y_stride + k[None, :], inside, 0))
+        inside = wanted[:, None] & (k < depth)[None, :]
+        difference = tl.load(x_rows[:, None] + k[None, :], inside, 0).to(tl.float64)
+        difference -= _widened(tl.load(y_rows[:, None] + k[None, :], inside, 0))
         squares += difference * difference
-    tl.store(out + pair, tl.sum(squares, 1), pair < pairs)
+    return tl.sum(squares, 1)
 
 
 @triton.jit

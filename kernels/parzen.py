@@ -14,6 +14,17 @@ class HalfCodes(NamedTuple):
     norm: Any  # [n]
 
 
+class ByteProduct(NamedTuple):
+    """An exact product of rows of bytes, and what makes distances, or lower bounds of them, out of it."""
+
+    dots: Any  # [samples, queries], int32
+    stride: Any  # of its rows, which are padded
+    x_norm: Any  # [queries]; for distances in int64
+    y_norm: Any  # [samples]
+    x_scale: Any  # [queries], with y_scale [samples], for lower bounds; else both None
+    y_scale: Any
+
+
 class Problem(NamedTuple):
     """What decides whether a pair matters. A pair's cost is sample_precision * distance - log_weight * per_nat."""
 
@@ -23,9 +34,10 @@ class Problem(NamedTuple):
     sample_precision: Any  # [samples], with log_weight; or both None
     log_weight: Any
     left_out: Any  # [queries] or None
-    per_nat: Any  # [sigmas, queries]: the distance that lowers a term by one
-    reach: Any  # [sigmas, queries]: a pair of higher cost does not matter
-    allowed: Any  # [sigmas, queries]: a distance whose excess error is at most this is trusted
+    # Each of these is [sigmas, queries], or None where the kernel has no use for it.
+    per_nat: Any  # the distance that lowers a term by one
+    reach: Any  # A pair of higher cost does not matter.
+    allowed: Any  # A distance whose excess error is at most this is trusted.
 
 
 @triton.jit
@@ -57,11 +69,32 @@ def screen(
 
 
 @triton.jit
+def byte_screen(
+    product: ByteProduct,
+    problem: Problem,
+    out: tl.tensor,  # that of _find_candidates, or of _mark_pairs
+    FIND_CANDIDATES: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SAMPLES: tl.constexpr,
+) -> None:
+    """Lower bounds from the product of rows that were rounded to bytes."""
+    i, j, _ = _tile(problem, QUERIES, SAMPLES)
+    dots = tl.load(product.dots + j[None, :] * product.stride + i[:, None]).to(tl.float32)
+    lower = tl.load(product.x_norm + i)[:, None] + tl.load(product.y_norm + j)[None, :]
+    lower -= 2 * tl.load(product.x_scale + i)[:, None] * (tl.load(product.y_scale + j)[None, :] * dots)
+    if FIND_CANDIDATES:
+        _find_candidates(lower, problem, out, QUERIES, SAMPLES)
+    else:
+        _mark_pairs(lower, None, problem, out, QUERIES, SAMPLES)
+
+
+@triton.jit
 def dense(
-    x: tl.tensor,  # With y, the rows for direct differences. Or both None, and then the tile holds centred products.
+    x: tl.tensor,  # With y, the rows, if distances come from direct differences. Else None, as are the next three.
     y: tl.tensor,
-    x_norms: tl.tensor,
+    x_norms: tl.tensor,  # With y_norms, the centred squared norms, if the tile holds centred products.
     y_norms: tl.tensor,
+    product: ByteProduct,  # if the rows are bytes
     tile: tl.tensor,  # [samples, queries]. Unless candidates are sought, it gets the trusted distances, else inf.
     problem: Problem,
     out: tl.tensor,  # that of _find_candidates, or of _mark_pairs
@@ -77,9 +110,13 @@ def dense(
     dtype = tile.dtype.element_ty
     i, j, exists = _tile(problem, QUERIES, SAMPLES)
     place = tile + j[None, :] * problem.queries + i[:, None]
-    if x is None:
+    if x_norms is not None:
         norms = (tl.load(x_norms + i)[:, None] + tl.load(y_norms + j)[None, :]).to(dtype)
         distance = norms - 2 * tl.load(place, exists, 0)
+    elif product is not None:
+        dots = tl.load(product.dots + j[None, :] * product.stride + i[:, None]).to(tl.int64)
+        distance = (tl.load(product.x_norm + i)[:, None] + tl.load(product.y_norm + j)[None, :] - 2 * dots).to(dtype)
+        norms = distance
     else:
         distance = tl.zeros((QUERIES, SAMPLES), dtype)
         for k in range(depth):

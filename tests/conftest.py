@@ -68,7 +68,8 @@ def backend(request, monkeypatch):
     if reason := backends.why_missing(name):
         pytest.skip(reason)
     if name == "triton" and backends.interpreting():  # The interpreter's time goes by programs, not by their size.
-        monkeypatch.setattr("lapgan_fast.parzen.gpu._ROW_TILE", 2**15)
+        monkeypatch.setattr("lapgan_fast.parzen.gpu_rows._ROW_TILE", 2**15)
+        monkeypatch.setattr("lapgan_fast.parzen.gpu_scan._CODE_ROWS", 2**10)
         monkeypatch.setattr("lapgan_fast.pyramid.triton_step._TILE", 2**11)
     if name == "triton":  # Small planes then go in strips too, while the cuda back end takes them row by row.
         monkeypatch.setattr("lapgan_fast.pyramid.triton_step._ENOUGH_PROGRAMS", 1)

@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from lapgan_fast import dispatch
-from lapgan_fast.parzen import engine, moments, preparation
+from lapgan_fast.parzen import engine, guessing, moments
 from lapgan_fast.parzen.engine import Sums
 from lapgan_fast.parzen.moments import Inputs
+from lapgan_fast.parzen.preparation import Preparation
+from lapgan_fast.parzen.samples import SampleSet
 from lapgan_fast.parzen.terms import Neighbours, Partial, Terms
 
 
@@ -30,14 +32,15 @@ class _Pass:
     will_differentiate: bool = False
     sums: Sums = field(init=False)
 
-    def plan(self, x: Tensor, y: Tensor, terms: Terms) -> engine.Call:
-        samples, prepared = preparation.lookup(y, x.device, self.backend_override, self.preparation_number)
+    def operands(self, x: Tensor, y: Tensor, terms: Terms) -> tuple[SampleSet, Preparation | None, Terms]:
         bare_terms = Terms._make(None if values is None else values.detach() for values in terms)
-        return engine.plan_call(samples, prepared, x, bare_terms, self.tol)
+        return SampleSet(y, x.device, self.backend_override), Preparation.numbered(self.preparation_number), bare_terms
 
     @dispatch.without_autocast
     def forward(self, x: Tensor, y: Tensor, terms: Terms) -> list[Tensor]:
-        sums = engine.sums(self.plan(x, y, terms), keep_pairs=self.will_differentiate or self.with_displacement)
+        samples, preparation, terms = self.operands(x, y, terms)
+        run = functools.partial(engine.sums, keep_pairs=self.will_differentiate or self.with_displacement)
+        sums = guessing.carried_out(run, samples, preparation, x, terms, self.tol)
         # Outputs get a reference to this object, so it must hold other tensors, or neither would ever be freed.
         self.sums = sums._replace(peak=sums.peak.detach(), total=sums.total.detach())
         return [sums.peak, *moments.posterior(sums)] if self.with_displacement else [sums.peak, sums.total]
@@ -156,7 +159,8 @@ def parzen_sum(
 
 
 def nearest(x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend_override: str, number: int) -> Neighbours:
-    return Neighbours(*torch.ops.lapgan_fast.nearest(x.detach(), y.detach(), k, left_out, backend_override, number))
+    op = _nearest_op if dispatch.is_plain(x, y) else torch.ops.lapgan_fast.nearest
+    return Neighbours(*op(x.detach(), y.detach(), k, left_out, backend_override, number))
 
 
 # A registered op takes no tuples, so the terms come as tensors and the options as plain values.
@@ -201,7 +205,9 @@ def _gradients_op(
     needed: list[bool], grad_total: Tensor, grad_displacement: Tensor | None, peak: Tensor, total: Tensor, *others: Any
 ) -> list[Tensor]:
     x, y, terms, state = _unpacked(others)
-    sums = Sums(state.plan(x, y, terms), peak, total, pairs=None)
+    samples, preparation, terms = state.operands(x, y, terms)
+    call = engine.plan_call(samples, preparation.of(samples) if preparation else None, x, terms, state.tol)
+    sums = Sums(call, peak, total, pairs=None)
     found = moments.gradients(sums, grad_total, grad_displacement, Inputs(*needed))
     return [gradient for gradient in found if gradient is not None]
 
@@ -214,8 +220,9 @@ def _gradients_shapes(
 
 @dispatch.without_autocast
 def _nearest_op(x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend: str, number: int) -> list[Tensor]:
-    samples, prepared = preparation.lookup(y, x.device, backend, number)
-    return list(engine.nearest(samples, prepared, x, k, left_out))
+    samples, terms = SampleSet(y, x.device, backend), engine.distance_terms(x, left_out)
+    run = functools.partial(engine.nearest, k=k)
+    return list(guessing.carried_out(run, samples, Preparation.numbered(number), x, terms, tol=None))
 
 
 def _nearest_shapes(x: Tensor, y: Tensor, k: int, *others: Any) -> list[Tensor]:

@@ -17,6 +17,7 @@ class Traits(NamedTuple):
 
     only_streams: bool  # Whether STREAM is its one method.
     integer_speedup: int  # Of byte products over float32's, or zero if it has no fast ones.
+    reads_wait: bool  # Whether reading a tensor's value waits for all the work that is queued.
     probes: bool  # If not, a probe would cost as much as a screen, so a screen is tried, and may raise ScreenFailed.
     least_screened_job: float  # The multiply-adds of a dense product that planning a screen takes as long as.
     fit_iterations: int  # Of the power method, for a basis.

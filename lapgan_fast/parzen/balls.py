@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from lapgan_fast.backends import choice
 from lapgan_fast.parzen import engine, soundness, tuning
 from lapgan_fast.parzen.jobs import slices
 from lapgan_fast.parzen.samples import SampleSet
-from lapgan_fast.parzen.terms import Pairs, Terms
+from lapgan_fast.parzen.terms import Pairs
 
 
 def pairs_within(x: Tensor, y: Tensor, squared_radius: Tensor) -> Iterator[Pairs]:
@@ -19,9 +18,8 @@ def pairs_within(x: Tensor, y: Tensor, squared_radius: Tensor) -> Iterator[Pairs
     which set the radius is never inside.
     """
     samples = SampleSet(y, x.device, choice.forced)
-    # With a precision of one, a term is minus the squared distance, and the floor is where the ball ends.
-    terms = Terms(x.new_ones(1, len(x), dtype=torch.float64))
-    call = engine.plan_call(samples, None, x, terms, tol=None)
+    call = engine.plan_call(samples, None, x, engine.distance_terms(x), tol=None)
+    # The floor of the terms is where the ball ends.
     outer, inner = (squared_radius * (1 + margin) for margin in (soundness.BALL_MARGIN, -soundness.BALL_MARGIN))
     shape = samples.backend.pair_job_shape(call.plan.method, len(x), samples.dimensions, sigmas=1)
     for rows, columns, job in call.chunks(-outer[None], shape):

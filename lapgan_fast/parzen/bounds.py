@@ -32,7 +32,7 @@ class Bound(Protocol):
 
 def _lowered(norm: Tensor, rounding: float, penalty: Tensor | float = 0.0) -> Tensor:
     """Squared norms [n] in float32, less all that errors can add to a bound. A NaN lets every pair pass."""
-    lowered = norm * (1 - rounding) - penalty - soundness.FLOAT_UNDERFLOW
+    lowered = norm * (1 - rounding) - (penalty + soundness.FLOAT_UNDERFLOW)
     return lowered.float().masked_fill_(norm > soundness.MOST_CODE_NORM, torch.nan)
 
 
@@ -111,8 +111,9 @@ class ProjectionBound:
         head, tail = coordinates[:, :HEAD].contiguous(), coordinates[:, HEAD:].contiguous()
         left_out = norm * (1 + slack)
         for part in (head, tail):
-            left_out = left_out - torch.linalg.vector_norm(part, dim=1).double().square()
-            part[:, -1] = left_out.clamp(min=0).sqrt()
+            length = torch.linalg.vector_norm(part, dim=1)
+            left_out.addcmul_(length, length, value=-1)  # in float64
+            torch.sqrt(left_out.clamp(min=0), out=part[:, -1])
         return ProjectedCodes(head, tail, _lowered(norm, slack + self.backend.traits().code_rounding, penalty))
 
     def lower_bounds(self, x: ProjectedCodes, y: ProjectedCodes) -> list[Tensor]:

@@ -31,6 +31,7 @@ def traits() -> Traits:
     return Traits(
         only_streams=False,
         integer_speedup=_native.integer_speedup(),
+        reads_wait=False,
         probes=True,
         least_screened_job=4 * tuning.PROBE_COST,
         fit_iterations=2,

@@ -91,6 +91,8 @@ class Parzen:
     ) -> Tensor:
         """[M]"""
         x = self._queries(x)
+        if inputs.is_valid_number(sigma) and log_weights is None and self._shards.group is None:
+            return self._plain_log_density(x, float(sigma), tol)  # type: ignore[arg-type]
         return self._log_density(x, self._sigma(sigma, x.shape[0]), tol, log_weights)[0]
 
     @dispatch.profiled
@@ -252,11 +254,12 @@ class Parzen:
         with_displacement: bool = False,
     ) -> Partial:
         """Of weight * exp(-d2 / (2 sigma^2)), over all ranks. Only a sample's own sigma^-D is included."""
-        y = self._rows(self.samples)
         query_precision = 0.5 / self._shards.replicated(sigma.of_queries).square()
         sample_precision = offset = None
         if sigma.of_samples is not None:
-            log_weight = -y.shape[1] * sigma.of_samples.log() + (0 if log_weight is None else log_weight)
+            log_weight = -math.prod(self.samples.shape[1:]) * sigma.of_samples.log() + (
+                0 if log_weight is None else log_weight
+            )
             narrowest = torch.cat([sigma.of_samples.detach(), query_precision.new_full((1,), _HUGE_SIGMA)]).min()
             query_precision = query_precision / narrowest.square()
             sample_precision = (narrowest / sigma.of_samples).square()
@@ -265,9 +268,19 @@ class Parzen:
             log_weight = log_weight - offset
             sample_precision = torch.ones_like(log_weight) if sample_precision is None else sample_precision
         terms = Terms(query_precision.expand(-1, x.shape[0]), sample_precision, log_weight, left_out)
-        rows, tol = self._shards.replicated(self._rows(x)), inputs.tolerance(tol, x, y)
-        part = autograd.parzen_sum(rows, y, terms, tol, with_displacement, choice.forced, self._preparation_number())
+        part = self._own_sum(x, terms, tol, with_displacement)
         return self._shards.merged(part if offset is None else part._replace(peak=part.peak + offset))
+
+    def _own_sum(self, x: Tensor, terms: Terms, tol: float | None, with_displacement: bool = False) -> Partial:
+        rows, y = self._shards.replicated(self._rows(x)), self._rows(self.samples)
+        tol = inputs.tolerance(tol, x, y)
+        return autograd.parzen_sum(rows, y, terms, tol, with_displacement, choice.forced, self._preparation_number())
+
+    def _plain_log_density(self, x: Tensor, sigma: float, tol: float | None) -> Tensor:
+        """[M], as `_log_density` gives it. With one known sigma and no weights, the host works out the constants."""
+        precision = torch.full((1, x.shape[0]), 0.5 / sigma**2, dtype=torch.float64, device=self.device)
+        log_volume = math.prod(self.samples.shape[1:]) * (math.log(sigma) + HALF_LOG_TWO_PI)
+        return self._own_sum(x, Terms(precision), tol).log()[0] - (math.log(self._shards.total) + log_volume)
 
     def _preparation_number(self) -> int:
         return self._preparation.number if self._preparation is not None else 0

@@ -183,9 +183,17 @@ def float64(values: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64, device=device)
 
 
+def is_valid_number(sigma: Any) -> bool:
+    """Whether it is a bandwidth that the host knows, so that nothing need wait for the device to check it."""
+    return isinstance(sigma, (int, float)) and not is_compiling() and _LEAST_SIGMA <= sigma <= _MOST_SIGMA
+
+
 def bandwidths(values: Any, device: torch.device, name: str) -> Tensor:
-    if isinstance(values, (int, float)) and not is_compiling() and _LEAST_SIGMA <= values <= _MOST_SIGMA:
-        return torch.full((), float(values), dtype=torch.float64, device=device)  # It need not wait for the device.
+    if is_valid_number(values):
+        return torch.full((), float(values), dtype=torch.float64, device=device)
+    if isinstance(values, (list, tuple)) and values and all([is_valid_number(value) for value in values]):
+        # Only a copy to a CUDA device is sure to have read its source when it returns.
+        return torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=device.type == "cuda")
     sigma = float64(values, device)
     in_range = (sigma >= _LEAST_SIGMA) & (sigma <= _MOST_SIGMA)
     require(in_range.all(), f"{name} must be positive and finite (1e-100 to 1e100)")

@@ -1,5 +1,6 @@
 """What the engine hands to a back end: a plan, and with it some queries and some samples."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Method(Enum):
 
 
 class ScreenFailed(Exception):
-    """So many pairs passed a screen that dense tiles are quicker than refining them."""
+    """So many pairs passed a screen that another method is quicker than refining them."""
 
 
 class Plan(NamedTuple):
@@ -78,6 +79,8 @@ class Job(NamedTuple):
     centre: Tensor | None  # [D] of the plan's type, for DENSE and BYTES
     x_codes: Codes | None  # for a screen
     y_codes: Codes | None
+    read: Callable[[Tensor], float]  # in place of Tensor.item, so that the engine can read its own values with one
+    distances_are_finite: bool  # If so, a back end need not wait to check it.
 
 
 def slices(count: int, step: int) -> list[slice]:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from lapgan_fast.parzen import index, soundness, tuning
 from lapgan_fast.parzen.bounds import Bound, ProjectionBound, QuantisationBound
+from lapgan_fast.parzen.facts import Facts
 from lapgan_fast.parzen.index import Index
 from lapgan_fast.parzen.jobs import Method, Plan
-from lapgan_fast.parzen.samples import SampleSet, Statistics, spaced_indices, value_range
+from lapgan_fast.parzen.samples import SampleSet, Statistics, spaced_indices
 from lapgan_fast.parzen.terms import Terms
 
 
@@ -39,15 +40,17 @@ def prepare(samples: SampleSet) -> Prepared | None:
     return Prepared(statistics, Index(bound, codes))
 
 
-def make_plan(choice: Choice, samples: SampleSet, terms: Terms, tol: float | None, needs_float64: bool) -> Plan:
+def make_plan(choice: Choice, samples: SampleSet, x: Tensor, terms: Terms, tol: float | None, facts: Facts) -> Plan:
     """With no tol, the plan is for neighbours, whose window is zero."""
     method, weighted = choice.method, terms.log_weight is not None
     in_float64 = (
-        needs_float64
+        torch.float64 in (x.dtype, samples.values.dtype)
+        or max(-facts.lowest_query, facts.highest_query) > soundness.MOST_VALUE
+        or x.numel() * samples.count <= tuning.SMALL_JOB
         or (choice.statistics is not None and not choice.statistics.fits_float32)
         # Weighted tiles cannot subtract before they scale, and these two never refine a pair that is then too coarse.
         or (weighted and method in (Method.DIRECT, Method.BYTES))
-        or (tol is not None and not _float32_suffices(terms, tol, samples.count))
+        or (tol is not None and not _float32_suffices(facts, tol, samples.count))
     )
     # For the same reason, only the small exponents of a weighted product are trusted in float32.
     relative = soundness.DOUBLE_RELATIVE_ERROR if in_float64 else 0.0 if weighted else soundness.RELATIVE_ERROR
@@ -65,18 +68,11 @@ def window_of(samples: SampleSet, tol: float | None) -> float:
     return 0.0 if tol is None else soundness.window(max(samples.count, 1), tol)
 
 
-def _float32_suffices(terms: Terms, tol: float, samples: int) -> bool:
-    if not terms.query_precision.numel() or not samples:
-        return True
-    lowest, highest = value_range(terms.query_precision)
-    lowest_sample_precision, lowest_log_weight = 1.0, 0.0
-    if terms.sample_precision is not None and terms.log_weight is not None:
-        lows = [terms.sample_precision.min(), terms.log_weight.nan_to_num(neginf=0).min()]
-        lowest_sample_precision, lowest_log_weight = torch.stack(lows).tolist()
+def _float32_suffices(facts: Facts, tol: float, samples: int) -> bool:
     return (
-        soundness.LEAST_PRECISION < lowest <= highest < soundness.MOST_PRECISION
-        and lowest_sample_precision > soundness.LEAST_SAMPLE_PRECISION
-        and soundness.float32_meets(tol, samples, -lowest_log_weight)
+        soundness.LEAST_PRECISION < facts.lowest_precision <= facts.highest_precision < soundness.MOST_PRECISION
+        and facts.lowest_sample_precision > soundness.LEAST_SAMPLE_PRECISION
+        and soundness.float32_meets(tol, samples, -facts.lowest_log_weight)
     )
 
 
@@ -88,7 +84,9 @@ def _segments(method: Method, queries: int, samples: int) -> int:
     return max(1, min(most, samples // tuning.LEAST_SEGMENT))
 
 
-def choose(samples: SampleSet, prepared: Prepared | None, x: Tensor, terms: Terms, window: float) -> Choice:
+def choose(
+    samples: SampleSet, prepared: Prepared | None, x: Tensor, terms: Terms, window: float, facts: Facts
+) -> Choice:
     """The quickest method for queries x [M, D]."""
     traits, queries = samples.backend.traits(), len(x)
     differences = queries * samples.count * samples.dimensions
@@ -104,14 +102,13 @@ def choose(samples: SampleSet, prepared: Prepared | None, x: Tensor, terms: Term
     statistics = prepared.statistics if prepared else samples.measure()
     if few_dimensions:
         return Choice(Method.DIRECT, statistics)
-    has_bytes = x.dtype == samples.values.dtype == torch.uint8
-    tiles = Choice(Method.BYTES if has_bytes and _integer_speedup(samples) else Method.DENSE, statistics)
+    tiles = _tiles(samples, statistics, x)
     if not can_prune or not statistics.fits_float32 or not (prepared or differences >= traits.least_screened_job):
         return tiles
     if traits.probes:
         screen = _Probe(samples, statistics, x, terms, window).cheapest_screen(prepared, tiles.method)
     else:
-        screen = _screen_to_try(samples, statistics, prepared, terms, window)
+        screen = _screen_to_try(samples, statistics, prepared, x, terms, window, facts)
     return Choice(screen.bound.method, statistics, screen) if screen else tiles
 
 
@@ -119,17 +116,45 @@ def _integer_speedup(samples: SampleSet) -> int:
     return samples.backend.traits().integer_speedup if samples.dimensions <= soundness.MOST_BYTE_DIMENSIONS else 0
 
 
+def _tiles(samples: SampleSet, statistics: Statistics, x: Tensor) -> Choice:
+    has_bytes = x.dtype == samples.values.dtype == torch.uint8
+    return Choice(Method.BYTES if has_bytes and _integer_speedup(samples) else Method.DENSE, statistics)
+
+
 def _screen_to_try(
-    samples: SampleSet, statistics: Statistics, prepared: Prepared | None, terms: Terms, window: float
+    samples: SampleSet,
+    statistics: Statistics,
+    prepared: Prepared | None,
+    x: Tensor,
+    terms: Terms,
+    window: float,
+    facts: Facts,
 ) -> Index | None:
     """For a back end that gives up a screen by itself if too many pairs pass."""
     half_a_typical_distance = statistics.spread**2 * samples.dimensions
-    if terms.log_weight is None and window > terms.query_precision.min().item() * half_a_typical_distance:
+    if terms.log_weight is None and window > facts.lowest_precision * half_a_typical_distance:
         return None  # Much is sure to pass so wide a window.
     if prepared:
         return prepared.index
-    width = index.code_width(samples, queries=terms.query_precision.shape[1])
-    return Index.for_one_call(index.fit_projection(samples, statistics.centre, width), samples) if width else None
+    if width := index.code_width(samples, queries=len(x)):
+        return Index.for_one_call(index.fit_projection(samples, statistics.centre, width), samples)
+    return _quantised_screen(samples, statistics, x)
+
+
+def _quantised_screen(samples: SampleSet, statistics: Statistics, x: Tensor) -> Index | None:
+    """None where tiles cost little more. Its codes are made chunk by chunk, so a failure wastes only one's."""
+    enough_work = len(x) >= tuning.LEAST_QUANTISED_QUERIES and samples.dimensions >= tuning.LEAST_QUANTISED_DIMENSIONS
+    if not enough_work or not _integer_speedup(samples) or _tiles(samples, statistics, x).method == Method.BYTES:
+        return None
+    return Index(QuantisationBound(samples.backend, statistics.centre), None)
+
+
+def after_failure(failed: Choice, samples: SampleSet, x: Tensor) -> Choice:
+    """What to try when too many pairs have passed a screen. Rounded rows bound far more tightly than a projection."""
+    assert failed.statistics is not None
+    if failed.method == Method.PROJECTED and (screen := _quantised_screen(samples, failed.statistics, x)):
+        return Choice(Method.QUANTISED, failed.statistics, screen)
+    return _tiles(samples, failed.statistics, x)
 
 
 class _Probe:

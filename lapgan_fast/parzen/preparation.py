@@ -13,6 +13,7 @@ from torch import Tensor
 from lapgan_fast import dispatch
 from lapgan_fast.parzen import planner
 from lapgan_fast.parzen.backend import backend_for
+from lapgan_fast.parzen.facts import Facts
 from lapgan_fast.parzen.planner import Prepared
 from lapgan_fast.parzen.samples import SampleSet
 
@@ -25,6 +26,11 @@ class _Kept(NamedTuple):
     checksums: Tensor  # [N]
 
 
+class Unchecked(NamedTuple):
+    prepared: Prepared
+    changed: Tensor | None  # a scalar that says whether the samples have, or None if they cannot have
+
+
 class Preparation:
     """A registered op takes no objects, so it finds this one by number."""
 
@@ -34,6 +40,11 @@ class Preparation:
         self.number, self._owns_samples = id(self), owns_samples
         self._living[self.number] = self
         self._kept: _Kept | None = None
+        self.last_facts = Facts()  # from which `guessing` plans the next call
+
+    @classmethod
+    def numbered(cls, number: int) -> "Preparation | None":
+        return cls._living.get(number)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has a number of its own, and prepares at its first call."""
@@ -42,17 +53,23 @@ class Preparation:
     @dispatch.without_autocast
     def of(self, samples: SampleSet) -> Prepared | None:
         """For the samples as they now are. None if they are not worth preparing."""
-        kept = self._kept
-        if kept is not None and kept.form == _form(samples):
-            if self._owns_samples and kept.place == _place(samples):
-                return kept.prepared
-            if torch.equal(_checksums(samples, kept.keys), kept.checksums):
-                return kept.prepared
+        if (found := self.unchecked(samples)) and not found.changed:
+            return found.prepared
         self._kept = None
         prepared = planner.prepare(samples)
         if prepared is not None:
             self.keep(samples, prepared)
         return prepared
+
+    def unchecked(self, samples: SampleSet) -> Unchecked | None:
+        """What is kept of samples of this form, without waiting to learn whether it still describes them."""
+        kept = self._kept
+        if kept is None or kept.form != _form(samples):
+            return None
+        if self._owns_samples and kept.place == _place(samples):
+            return Unchecked(kept.prepared, None)
+        differs = torch.empty_like(kept.checksums, dtype=torch.float64)  # the type in which a GPU's facts are read
+        return Unchecked(kept.prepared, torch.ne(_checksums(samples, kept.keys), kept.checksums, out=differs).amax())
 
     def keep(self, samples: SampleSet, prepared: Prepared) -> None:
         keys = checksum_keys(samples.values)
@@ -84,10 +101,3 @@ def checksum_keys(values: Tensor) -> Tensor:
     count = values.shape[1] * max(values.element_size() // 4, 1)
     keys = torch.randint(-(2**31), 2**31, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
     return (keys | 1).to(values.device, torch.int32)
-
-
-def lookup(y: Tensor, device: torch.device, backend_override: str, number: int) -> tuple[SampleSet, Prepared | None]:
-    """Samples y [N, D] for queries on `device`, and what the preparation with this number has of them, if it lives."""
-    samples = SampleSet(y, device, backend_override)
-    preparation = Preparation._living.get(number)
-    return samples, preparation.of(samples) if preparation else None

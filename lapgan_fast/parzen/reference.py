@@ -17,7 +17,13 @@ _JOB_QUERIES, _JOB_DIFFERENCES = 64, 2**22
 
 def traits() -> Traits:
     return Traits(
-        only_streams=True, integer_speedup=0, probes=False, least_screened_job=0, fit_iterations=1, code_rounding=0
+        only_streams=True,
+        integer_speedup=0,
+        reads_wait=False,
+        probes=False,
+        least_screened_job=0,
+        fit_iterations=1,
+        code_rounding=0,
     )
 
 

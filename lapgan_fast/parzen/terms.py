@@ -8,6 +8,8 @@ from torch import Tensor
 
 from lapgan_fast import _core
 
+NO_NEIGHBOUR: int = _core.parzen.NO_NEIGHBOUR
+
 
 class Terms(NamedTuple):
     """Query i and sample j give, for bandwidth s, the term
@@ -33,9 +35,16 @@ class Terms(NamedTuple):
 
     def of_pairs(self, i: Tensor, j: Tensor, distance: Tensor) -> Tensor:
         """[S, ...], for indices and squared distances that broadcast to [...]."""
+        return self._with(self.query_precision[:, i], j, distance)
+
+    def of_each_query(self, j: Tensor, distance: Tensor) -> Tensor:
+        """[S, M, K], for K samples of each query and their squared distances, both [M, K]."""
+        return self._with(self.query_precision[..., None], j, distance)
+
+    def _with(self, query_precision: Tensor, j: Tensor, distance: Tensor) -> Tensor:
         if self.sample_precision is None or self.log_weight is None:
-            return -self.query_precision[:, i] * distance
-        return self.log_weight[j] - self.query_precision[:, i] * (self.sample_precision[j] * distance)
+            return -query_precision * distance
+        return self.log_weight[j] - query_precision * (self.sample_precision[j] * distance)
 
 
 class Partial(NamedTuple):
@@ -74,7 +83,7 @@ class Neighbours(NamedTuple):
 
     @staticmethod
     def empty(like: Tensor, *shape: int) -> "Neighbours":
-        index = like.new_full(shape, _core.parzen.NO_NEIGHBOUR, dtype=torch.int64)
+        index = like.new_full(shape, NO_NEIGHBOUR, dtype=torch.int64)
         return Neighbours(like.new_full(shape, torch.inf), index)
 
 

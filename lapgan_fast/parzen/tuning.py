@@ -55,6 +55,9 @@ DIMENSIONS_PER_CODE_ENTRY = 4
 FITTED_PER_DIRECTION = 12
 # With fewer dimensions, an integer projection saves less than rounding the rows and whitening their codes costs.
 LEAST_BYTE_PROJECTED_DIMENSIONS = 1536
+# A GPU tries a screen of rounded rows with no probe. Below these sizes, rounding the samples and reading the product
+# twice would take as long as dense tiles. They are estimates from the bytes moved, and have not been timed.
+LEAST_QUANTISED_QUERIES, LEAST_QUANTISED_DIMENSIONS = 4000, 256
 # A rough basis tells quickly whether a good one is worth fitting. It is not, if this share of pairs passes.
 HOPELESS_SHARE = 0.75
 # A bound from rounded rows gives up this share of a distance to cover their errors. The best share is about the

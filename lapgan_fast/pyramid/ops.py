@@ -100,7 +100,7 @@ def laplacian_pyramid(
 def _analysed(
     kind: str, image: Tensor, levels: int | None, sizes: Sequence[Size] | None, dims: Dims, filter: str | Filter
 ) -> list[Tensor]:
-    """The results of `analysis`. A plain call finds its executable in one look, which is most of a small call's time."""
+    """The results of `analysis`. Looking things up is most of a small call's time, so a plain one looks once."""
     if is_plain(image) and not image.requires_grad:
         shape, strides, dtype, device = image.shape, image.stride(), image.dtype, image.device
         if executable := _plain_analysis(

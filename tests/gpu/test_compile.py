@@ -81,7 +81,7 @@ def parzen_calls(monkeypatch):
     from lapgan_fast.parzen import gpu
 
     monkeypatch.setattr(tuning, "SMALL_JOB", 0)
-    for method, dimensions in [(Method.PROJECTED, 256), (Method.DENSE, 83), (Method.DIRECT, 3)]:
+    for method, dimensions in [(Method.PROJECTED, 256), (Method.DENSE, 83), (Method.DIRECT, 3), (Method.QUANTISED, 40)]:
         force(monkeypatch, method, width=96)
         x, y = torch.rand(16, dimensions), torch.rand(32, dimensions, requires_grad=True)
         lf.parzen_log_prob(x, y, 0.5).sum().backward()
@@ -89,22 +89,16 @@ def parzen_calls(monkeypatch):
         lf.parzen_log_prob(x.double(), y.double(), 0.5)
         for dtype in (torch.uint8, torch.bfloat16, torch.float16) if method == Method.PROJECTED else ():
             lf.nearest((9 * x).to(dtype), (9 * y).to(dtype))
+    force(monkeypatch, Method.BYTES)
+    lf.parzen_log_prob((9 * x).byte(), (9 * y).byte(), 2, log_weights=torch.rand(32))
+    lf.nearest((9 * x).byte(), (9 * y).byte())
+    force(monkeypatch, Method.DIRECT)
     lf.parzen_mean(x[:1, :1], x[:1, :1], 1)
     lf.parzen_conditional(x[:2], y.view(2, 16, -1), 1)
     for dtype in (torch.uint8, torch.float16, torch.float32):
         gpu.checksums(torch.ones(9, 256, dtype=dtype), torch.ones(256, dtype=torch.int32))
-    return {
-        "checksums",
-        "split",
-        "product",
-        "refine",
-        "weighted_displacement",
-        "screen",
-        "dense",
-        "fold",
-        "count",
-        "expand",
-    }
+    of_rows = {"checksums", "split", "product", "refine", "refine_candidates", "weighted_displacement", "in_float16"}
+    return of_rows | {"screen", "byte_screen", "dense", "fold", "count", "expand", "fold_listed"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

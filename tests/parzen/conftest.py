@@ -12,8 +12,6 @@ def method(request, backend, monkeypatch):
     """Forces a method, in the arithmetic that large inputs would get, so that small inputs reach every branch."""
     if backend == "reference" and request.param != Method.STREAM:
         pytest.skip("the reference has one method")
-    if backend != "cpu" and request.param in (Method.BYTES, Method.QUANTISED):
-        pytest.skip("only the CPU has integer products")
     force(monkeypatch, request.param)
     monkeypatch.setattr(tuning, "SMALL_JOB", 0)
     return request.param
