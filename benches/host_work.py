@@ -1,6 +1,7 @@
 """What a call asks of a GPU, counted and timed on a machine that may have none. The tests use the counts too."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lapgan_fast import backends, dispatch, torch_private
-from lapgan_fast.pyramid import cuda_stage, tables
+from lapgan_fast.pyramid import cuda_stage, recycling, tables
 
 # Torch's ops that start no kernel, besides views.
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "scalar_tensor"}
@@ -119,6 +120,7 @@ def launches_stubbed_out() -> Iterator[None]:
             return lambda *arguments, stream: None
 
     with (
+        mock.patch.object(recycling, "SMALLEST_BYTES", math.inf),
         mock.patch.object(backends, "resolve", lambda *_: "cuda"),
         mock.patch.object(launch, "launch", lambda *_, **__: Compiled()),
         mock.patch.object(cuda_stage, "launch", lambda *_: None),

@@ -25,7 +25,10 @@ from lapgan_fast.training.level_trainer import LevelTrainer
 
 
 class Style:
-    """Plain is float32, eager and channels-first. Tuned adds channels-last, torch.compile, and bfloat16 if it helps."""
+    """Plain is float32, eager and channels-first. Tuned adds channels-last, torch.compile, and bfloat16 if it helps.
+
+    On a GPU, tuned also replays its nets from CUDA graphs, and keeps its images there.
+    """
 
     def __init__(self, tuned: bool, device: torch.device) -> None:
         self.tuned, self.device = tuned, device
@@ -36,7 +39,8 @@ class Style:
         for layer in module.modules():
             if isinstance(layer, WideConv2d):
                 layer.__class__ = nn.Conv2d  # type: ignore[assignment]
-        return torch.compile(module, dynamic=False) if self.tuned and compiled else module
+        mode = "reduce-overhead" if self.device.type == "cuda" else None
+        return torch.compile(module, dynamic=False, mode=mode) if self.tuned and compiled else module
 
     def run(self, net: Any, *arguments: Any) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, self.tuned and uses_bfloat16("auto", self.device)):
@@ -44,6 +48,7 @@ class Style:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        torch.compiler.cudagraph_mark_step_begin()
         with ExitStack() as stack:
             for module in () if self.tuned else (nets.default, nets.paper, nets.dcgan):
                 stack.enter_context(mock.patch.object(module, "channels_last", Tensor.contiguous))
@@ -67,6 +72,13 @@ class Crops(Dataset):
         image = image[-height:, -width:] if index % 2 else image[:height, :width]
         return image.permute(2, 0, 1) / 255, self.labels[index]  # type: ignore[index]
 
+    def batches_on(self, device: torch.device, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        (height, width), labels = self.crop, self.labels.to(device)
+        pixels = self.pixels[:, :height, :width].to(device)
+        while True:
+            chosen = torch.randint(len(pixels), (size,), device=device)
+            yield pixels[chosen].permute(0, 3, 1, 2) / 255, labels[chosen]
+
 
 class Trainer:
     """One level, with the steps of `trainer`."""
@@ -86,6 +98,8 @@ class Trainer:
             Crops(trainer.batches.images, trainer.config.crop), settings.batch_size, True, drop_last=True
         )
         self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        if tuned and trainer.device.type == "cuda":
+            self.batches = loader.dataset.batches_on(trainer.device, settings.batch_size)
 
     def batch(self) -> list[Any]:
         level, config, index = self.trainer.level, self.trainer.config, self.trainer.index

@@ -32,7 +32,14 @@ def centred(y: Tensor) -> Prepared:
 
 
 def torch_tile(x: Tensor, y: Tensor, half_norms: Tensor, scales: Tensor) -> Tensor:
-    gain = torch.addmm(-half_norms, x, y.T)
+    return _log_sums(torch.addmm(-half_norms, x, y.T), scales)
+
+
+def float16_tile(x: Tensor, y: Tensor, half_norms: Tensor, scales: Tensor) -> Tensor:
+    return _log_sums((x.half() @ y.half().T).float() - half_norms, scales)
+
+
+def _log_sums(gain: Tensor, scales: Tensor) -> Tensor:
     peak = gain.detach().amax(1, keepdim=True)
     gain = gain - peak
     totals = torch.stack([(gain * scale).clamp(min=-80).exp().sum(1) for scale in scales])

@@ -93,7 +93,7 @@ def machine() -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "python": platform.python_version(),
         "versions": {name: installed[name] for name in PEERS if name in installed},
-    }
+    } | ({"commit": os.environ["LAPGAN_COMMIT"]} if "LAPGAN_COMMIT" in os.environ else {})
 
 
 def record(case: str, figures: dict[str, Any]) -> None:

@@ -31,6 +31,14 @@ def add(path: Path, machine: dict[str, Any], case: str, figures: dict[str, Any])
     path.write_text('{"machines": [\n' + ",\n".join(entries) + "\n]}\n")
 
 
+def latest(measured: list[Measured], pattern: str) -> Measured:
+    """The cases whose names match, from the latest machine that has any. A GPU's check may stop early."""
+    for entry in reversed(measured):
+        if cases := {name: case for name, case in sorted(entry.cases.items()) if re.match(pattern, name)}:
+            return Measured(entry.machine, cases)
+    return Measured(measured[-1].machine, {})
+
+
 def of_one_machine(measured: list[Measured], pattern: str) -> Measured:
     """The cases whose names match, from the latest machine that has measured all of them."""
     wanted = {name for entry in measured for name in entry.cases if re.match(pattern, name)}

@@ -1,16 +1,18 @@
 """Rewrite the tables and the chart of docs/benchmarks.md, and the README's table, from the results files."""
 
+import json
 import math
 import re
 from pathlib import Path
 from typing import Any
 
+import gpu_record
 import results
 from matplotlib.figure import Figure
 from results import Cases
 
 ROOT = Path(__file__).resolve().parents[1]
-NOT_RIVALS = ("ours", "ours, backward", "copy", "read", "pause", "planar float32")
+NOT_RIVALS = ("ours", "ours, backward", "copy", "read", "pause", "planar float32", "ours, in Triton alone")
 GRAPHED = ", in a graph"
 SHAPES = ("1x3x32x32", "128x3x32x32", "128x3x64x64", "16x3x256x256", "odd", "1080p", "8x3x1024x1024")
 MORE_SHAPES = ("256x1x28x28", "4x2x480x854", "2x4x721x1281", "12 megapixels")
@@ -266,26 +268,37 @@ def gpu_pyramids(cases: Cases) -> str:
 
 
 def gpu_parzen(cases: Cases) -> str:
-    jobs = ("ours", "float32", "TF32")
-    rows = [
-        [name[7:-1], *ratios(case, ["float32", "TF32"]), *(f"{case['error'][job]:.0e}" for job in jobs)]
-        for name, case in cases.items()
-        if name.startswith("parzen[")
-    ]
-    header = ["sigma", "ours", "against float32", "against TF32", "our error", "float32's", "TF32's"]
-    return table(header, rows)
+    rows = []
+    for name, case in cases.items():
+        time, rival, _, ratio = against_best(case)
+        against_tf32 = min(time for job, time in case["seconds"].items() if "TF32" in job) / case["seconds"]["ours"]
+        errors = [f"{case['error'][job]:.0e}" if "error" in case else "" for job in ("ours", rival)]
+        rows.append([name[7:-1], case["data"], time, f"{against_tf32:.1f}x", f"{ratio} {_peer_name(rival)}", *errors])
+    return table(["job", "data", "ours", "against TF32", "against the fastest peer", "our error", "its error"], rows)
+
+
+def host(cases: Cases) -> str:
+    rows = []
+    for case in cases.values():
+        ours, floor = case["seconds"]["ours"], case["seconds"].get("an empty Function")
+        ratio = f"{ours / floor:.2f}x" if floor else ""
+        rows.append([case["title"], *map(str, case["counts"]), duration(ours), ratio])
+    header = ["call", "launches", "allocations", "synchronisations", "host time", "against an empty Function"]
+    return table(header, sorted(rows, key=lambda row: (row[0].split(",")[0], len(row[0]), row[0])))
 
 
 def gpu_models(cases: Cases) -> str:
     titles = {"training": "50 steps at every level", "sampling": "50,000 samples"}
     rows = [
-        [f"`{preset}`, {title}", *ratios(cases[f"{job}[{preset}]"], ["plain"])]
+        [f"`{preset}`, {title}", *ratios(cases[f"{job}[{preset}]"], ["plain", "tuned"])]
         for job, title in titles.items()
         for preset in ("default", "cifar10-paper")
         if f"{job}[{preset}]" in cases
     ]
     return (
-        table(["job", "ours", "against plain"], rows) if rows else "Training and sampling have not been raced on a GPU."
+        table(["job", "ours", "against eager", "against compiled, with graphs"], rows)
+        if rows
+        else "Training and sampling have not been raced on a GPU."
     )
 
 
@@ -296,6 +309,8 @@ PEER_NAMES = {
     "dense": "dense products",
     "dense, compiled": "compiled dense products",
     "TF32": "a TF32 product",
+    "TF32, compiled": "a compiled TF32 product",
+    "float16, compiled": "a compiled float16 product",
     "NumPy": "a NumPy product",
     "torch.compile": "a compiled product",
 }
@@ -308,7 +323,7 @@ HEADLINES = [
         "laplacian_pyramid[8x3x1024x1024]",
     ),
     ("`laplacian_loss` with backward, 16x3x256x256", "loss[16x3x256x256]", "laplacian_loss[16x3x256x256]"),
-    ("Parzen on CIFAR-10, 10,000 x 50,000", "parzen[cifar10]", "parzen[0.17]"),
+    ("Parzen on CIFAR-10, 10,000 x 50,000", "parzen[cifar10]", "parzen[best sigma]"),
 ]
 HEADLINE_CASES = "|".join(re.escape(name) for _, *names in HEADLINES for name in names)
 
@@ -330,6 +345,7 @@ def headline(cases: Cases) -> str:
         time, rival, _, ratio = against_best(case, ours)
         both = ", both in CUDA graphs" if ours.endswith(GRAPHED) else ""
         error = f"{case['error']['ours']:.0e} nats" if "error" in case else "float32 rounding"
+        title = title.replace("CIFAR-10", case.get("data", "CIFAR-10"))
         rows.append([title, time, f"{ratio} {_peer_name(rival)}{both}", error])
     return table(["job", "time", "against the fastest peer", "error"], rows)
 
@@ -348,7 +364,8 @@ def chart(by_hardware: dict[str, Cases], path: Path) -> None:
 def machine(about: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
     hardware = about["gpu"] or f"{about['cpu']}; {about['threads']} threads, {about['instruction_set']}"
-    return f"{hardware}. Python {about['python']}, {versions}."
+    commit = f" Commit {about['commit']}." if "commit" in about else ""
+    return f"{hardware}. Python {about['python']}, {versions}.{commit}"
 
 
 # Each part of the pages: what writes it, and the cases that it reads.
@@ -373,20 +390,21 @@ CPU_PARTS = {
     "breadth_pyramids": (breadth, rf"breadth\[({PYRAMID_CALLS})"),
     "breadth": (breadth, rf"breadth\[(?!{PYRAMID_CALLS})|command"),
     "start": (start, "start"),
+    "host": (host, "host"),
 }
 GPU_PARTS = {
     "gpu_headline": (headline, HEADLINE_CASES),
     "gpu_pyramids": (gpu_pyramids, "pyr_|laplacian"),
-    "gpu_parzen": (gpu_parzen, "parzen"),
+    "gpu_parzen": (gpu_parzen, r"parzen\["),
     "gpu_models": (gpu_models, "training|sampling"),
 }
 
 
-def written(parts: dict[str, Any], measured: list[results.Measured]) -> tuple[str, dict[str, str]]:
+def written(parts: dict[str, Any], measured: list[results.Measured], select: Any) -> tuple[str, dict[str, str]]:
     """The machine of the first part, and each part's text. A part from another machine names it."""
     texts, usual = {}, ""
     for name, (write, pattern) in parts.items():
-        about, cases = results.of_one_machine(measured, pattern)
+        about, cases = select(measured, pattern)
         usual = usual or machine(about)
         texts[name] = write(cases) + ("" if machine(about) == usual else f"\n\nMeasured on {machine(about)}")
     return usual, texts
@@ -394,9 +412,11 @@ def written(parts: dict[str, Any], measured: list[results.Measured]) -> tuple[st
 
 def main() -> None:
     cpu, gpu = (results.read(ROOT / "benches" / name) for name in ("results.json", "results-gpu.json"))
-    (cpu_machine, cpu_parts), (gpu_machine, gpu_parts) = written(CPU_PARTS, cpu), written(GPU_PARTS, gpu)
+    cpu_machine, cpu_parts = written(CPU_PARTS, cpu, results.of_one_machine)
+    gpu_machine, gpu_parts = written(GPU_PARTS, gpu, results.latest)
     parts = cpu_parts | gpu_parts | {"machine": cpu_machine, "gpu_machine": gpu_machine}
-    on_cpu, on_gpu = (results.of_one_machine(measured, HEADLINE_CASES) for measured in (cpu, gpu))
+    parts["gpu_has_run"] = gpu_record.what_has_run(json.loads(gpu_record.RESULTS.read_text())["check"])
+    on_cpu, on_gpu = results.of_one_machine(cpu, HEADLINE_CASES), results.latest(gpu, HEADLINE_CASES)
     by_hardware = {f"{on_cpu.machine['threads']} CPU cores": on_cpu.cases, on_gpu.machine["gpu"]: on_gpu.cases}
     chart(by_hardware, ROOT / "docs" / "images" / "speed.png")
     for page in (ROOT / "docs" / "benchmarks.md", ROOT / "README.md"):

@@ -7,6 +7,15 @@ from typing import Any
 import torch
 
 
+def cdiv(count: int, step: int) -> int:
+    """Division that rounds up. On the host, Triton's own takes as long as one of torch's launches."""
+    return -(-count // step)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> Any:
     """On the device's current stream. Grids have one axis, because the others stop at 65,535.
 

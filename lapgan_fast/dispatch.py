@@ -16,6 +16,8 @@ _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # Looked up once, because every call asks them.
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _transforms_active = torch._C._are_functorch_transforms_active
+# `autograd.grad(is_grads_batched=True)` has a vmap of its own, which only torch's built-in ops support.
+batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
 
 _library = torch.library.Library("lapgan_fast", "DEF")
 

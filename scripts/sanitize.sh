@@ -24,5 +24,5 @@ import pytest, torch
 spec = importlib.util.spec_from_file_location("lapgan_fast._core", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-sys.exit(pytest.main(["-q", "--capture=sys", "tests/pyramid", "tests/parzen", "tests/models/test_native_layers.py", "-k", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "--capture=sys", "tests/pyramid", "tests/gpu/test_tiles.py", "tests/parzen", "tests/models/test_native_layers.py", "-k", *sys.argv[2:]]))
 PYTHON

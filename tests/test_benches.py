@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import bench_axes
+import gpu_record
 import parzen_peers
 import pyramid_peers
 import pytest
@@ -76,3 +77,25 @@ def test_rivals_along_other_axes_compute_what_we_do_away_from_the_borders(shape)
 def test_the_numpy_rival_finds_the_neighbours_that_we_do():
     x, y = torch.rand(20, 5), torch.rand(300, 5)
     assert torch.equal(parzen_peers.numpy_nearest(x, y, 3), lf.nearest(x, y, 3)[1])
+
+
+def test_the_float16_rival_computes_what_we_do_to_its_own_precision():
+    x, y = torch.rand(20, 64), torch.rand(300, 64)
+    found = parzen_peers.dense_torch(x, y, [0.5, 2], tile=parzen_peers.float16_tile)
+    assert_close(found, lf.parzen_sweep(x, y, [0.5, 2]), atol=0.01, rtol=0)
+
+
+def test_code_counts_as_run_on_a_gpu_only_if_it_passed_there_unchanged():
+    stages = {"info": {"outcome": "passed"}, "tests": {"outcome": "passed"}, "train": {"outcome": "failed"}}
+    check = {"gpu": "a GPU", "commit": "abc", "digests": gpu_record.digests() | {"Parzen": "other"}, "stages": stages}
+    assert gpu_record.what_has_run(check).splitlines()[-3:] == [
+        "| pyramids | passed info and tests |",
+        "| Parzen | **has changed since, and has not run on a GPU** |",
+        "| training and sampling | **did not pass train** |",
+    ]
+
+
+def test_the_docs_say_what_has_run_on_a_gpu():
+    """If this fails, run benches/tables.py."""
+    account = gpu_record.what_has_run(json.loads(gpu_record.RESULTS.read_text())["check"])
+    assert account in (BENCHES.parent / "docs" / "benchmarks.md").read_text()

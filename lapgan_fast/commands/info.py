@@ -26,6 +26,12 @@ def _exercise(device: str) -> Iterator[tuple[str, Tensor, float]]:
         yield "pyr_up backward", torch.autograd.grad(lf.pyr_up(x).square().sum(), x)[0], 1e-5
         yield "pyramid of a volume", lf.laplacian_pyramid(x.detach(), 1, dims=(-3, -2, -1))[0], 1e-5
         yield "uint8 pyramid", lf.laplacian_pyramid((255 * x).byte(), 2)[0], 0
+    # A GPU cuts a plane of this size into tiles. An interpreter would take minutes over it.
+    if torch.cuda.is_available():
+        x = random(1, 2, 150, 230).requires_grad_()
+        loss = lf.laplacian_loss(x, x.detach().flip(-1), norm="l2")
+        yield "loss of a large plane", loss, 1e-5
+        yield "its gradient", torch.autograd.grad(loss, x)[0], 1e-5
     for dimensions in (3, 200):
         rows = random(1540, 3) @ random(3, dimensions) + 0.05 * random(1540, dimensions)
         x, parzen = rows[:20].requires_grad_(), lf.Parzen(rows[20:])
@@ -34,6 +40,9 @@ def _exercise(device: str) -> Iterator[tuple[str, Tensor, float]]:
             yield "parzen_log_prob", values - values.detach().amax().round() + 1, 2e-4
             yield "parzen backward", torch.autograd.grad(values.sum(), x)[0], 2e-3
         yield "nearest", parzen.nearest(x, 3)[1], 0
+    x, y = (255 * random(2, 40, 75)).byte()
+    values = lf.parzen_log_prob(x, y, 300)
+    yield "Parzen of uint8", values - values.amax().round() + 1, 2e-4
 
 
 def _check(name: str, instruction_set: str | None, expected: list[Tensor]) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from lapgan_fast.kernels import launch, marks, parzen
+from lapgan_fast.kernels.launch import cdiv, next_power_of_2
 from lapgan_fast.parzen import gpu_rows, reference, soundness
 from lapgan_fast.parzen.backend import JobShape, Traits
 from lapgan_fast.parzen.gpu_rows import row_tile

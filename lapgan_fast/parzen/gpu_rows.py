@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from lapgan_fast import torch_private
 from lapgan_fast.kernels import checksums as checksum_kernels
 from lapgan_fast.kernels import distances, launch, products
+from lapgan_fast.kernels.launch import cdiv
 from lapgan_fast.parzen import reference, soundness
 from lapgan_fast.parzen.backend import Product
 from lapgan_fast.parzen.soundness import Rounding

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from lapgan_fast.kernels import codes as code_kernels
 from lapgan_fast.kernels import distances, launch, marks, parzen
+from lapgan_fast.kernels.launch import cdiv, next_power_of_2
 from lapgan_fast.parzen import gpu_rows, soundness
 from lapgan_fast.parzen.gpu_rows import row_tile
 from lapgan_fast.parzen.jobs import Job, Method, ProjectedCodes, QuantisedCodes, ScreenFailed

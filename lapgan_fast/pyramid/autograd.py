@@ -102,11 +102,6 @@ def _remember(ctx: Any, recipe: Recipe, forced: str, inputs: Sequence[Tensor], o
         ctx.set_materialize_grads(False)
 
 
-def batched_by_autograd(*tensors: Tensor) -> bool:
-    """`autograd.grad(is_grads_batched=True)` has a vmap of its own, which only torch's built-in ops support."""
-    return any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
-
-
 def loss_gradients(
     loss_recipe: Recipe, forced: str, saved: Sequence[Tensor], gradient: Tensor | None, needed: Sequence[bool]
 ) -> list[Tensor | None]:
@@ -121,7 +116,7 @@ def loss_gradients(
         pred = inputs[0].view_as(inputs[0]).requires_grad_()  # a node of its own, even if the target depends on it
         loss = composed_loss(loss_recipe, forced, [pred, *inputs[1:]], recipe.weights)
         (result,) = torch.autograd.grad(loss, pred, gradient, create_graph=True)
-    elif gradient.requires_grad or dispatch.transforming() or batched_by_autograd(gradient):
+    elif gradient.requires_grad or dispatch.transforming() or dispatch.batched_by_autograd(gradient):
         ones = torch.ones((), dtype=gradient.dtype, device=gradient.device)
         (result,) = _compute(recipe, forced, [*slopes, ones])
         result = result * gradient.reshape(-1, *[1] * (result.ndim - 1))
@@ -136,7 +131,7 @@ def _gradients(ctx: Any, gradients: Sequence[Tensor], needed: Sequence[bool]) ->
         return loss_gradients(ctx.recipe, ctx.forced, ctx.saved_tensors, gradients[0], needed)
     recipe = ctx.recipe._replace(adjoints=ctx.recipe.adjoints + 1)
     program, slots = recipe.program(), list(gradients)
-    if batched_by_autograd(*gradients):
+    if any(map(dispatch.batched_by_autograd, gradients)):
         slots += reference.run(recipe, gradients)[0]
     elif any(need and slot >= program.inputs for need, slot in zip(needed, program.results)):
         slots += run(recipe, ctx.forced, gradients)

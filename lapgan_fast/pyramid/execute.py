@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from lapgan_fast import backends, dispatch, torch_private
-from lapgan_fast.pyramid import cpu, recycling, reference, tables
+from lapgan_fast.pyramid import cpu, dtypes, recycling, reference, tables
 from lapgan_fast.pyramid.layout import Layout, Runner, Spec, bind
 from lapgan_fast.pyramid.programs import Recipe
 
-# A recipe for tensors of fixed shapes, strides and types. It takes the inputs, and the gains if the recipe has any.
-# It returns the outputs, after the loss if there is one.
+# A recipe for tensors of fixed shapes, strides and types. It takes the inputs, and any gains, which must be like the
+# loss and contiguous. It returns the outputs, after the loss if there is one.
 Executable = Callable[..., list[Tensor]]
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -66,11 +66,9 @@ def _on_gpu(gpu: int, function: Executable) -> Executable:
 
 def executable(layout: Layout, forced: str) -> Executable:
     run, allocators = _runner(layout, forced), [_allocator(spec) for spec in layout.outputs]
-    copies, device, gains_shape, gains_type = layout.copies, layout.device, layout.loss_shape, layout.arithmetic
+    copies, device = layout.copies, layout.device
 
     def call(inputs: list[Tensor], gains: Tensor | None = None) -> list[Tensor]:
-        if gains is not None and (gains_shape or gains.ndim or gains.dtype != gains_type or gains.device != device):
-            gains = gains.to(device, gains_type).expand(gains_shape).contiguous()
         for index, strides in copies:
             inputs[index] = inputs[index].new_empty_strided(inputs[index].shape, strides).copy_(inputs[index])
         outputs = [*map(operator.call, allocators)]
@@ -100,4 +98,7 @@ def execute(recipe: Recipe, forced: str, inputs: Sequence[Tensor]) -> list[Tenso
     """The program's outputs, after the loss if it has one. A loss gradient takes its gains as a last input."""
     tensors = list(inputs)
     gains = tensors.pop() if recipe.takes_gains else None
+    if gains is not None:
+        shape = tensors[0].shape[: int(recipe.per_item)]
+        gains = gains.to(tensors[0].device, dtypes.real_type(recipe.dtype)).expand(shape).contiguous()
     return prepare(recipe, forced, *[(x.shape, x.stride(), x.dtype, x.device) for x in tensors])(tensors, gains)

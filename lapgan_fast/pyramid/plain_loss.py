@@ -61,10 +61,10 @@ class _Function(torch.autograd.Function):
     @dispatch.profiled_as("pyramid_backward")
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         plain, (buffer, *inputs), (_, pred_needs, target_needs) = ctx.plain, ctx.saved_tensors, ctx.needs_input_grad
-        if torch.is_grad_enabled() or not dispatch.is_plain(gradient) or autograd.batched_by_autograd(gradient):
+        if torch.is_grad_enabled() or not dispatch.is_plain(gradient) or dispatch.batched_by_autograd(gradient):
             saved, needed = [*plain.unpacked(buffer), *inputs], (pred_needs, target_needs)
             return None, *autograd.loss_gradients(plain.recipe, plain.forced, saved, gradient, needed)
-        (result,) = plain.backward([buffer], gradient)
+        (result,) = plain.backward([buffer], gradient.contiguous())
         return None, result if pred_needs else None, -result if target_needs else None
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from lapgan_fast.kernels import launch, pyramid
+from lapgan_fast.kernels.launch import cdiv
 from lapgan_fast.pyramid import dtypes, stages
 from lapgan_fast.pyramid.device_tables import DeviceTables
 from lapgan_fast.pyramid.layout import NOWHERE, Layout, Place

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import operator
 import threading
 import weakref
 from types import SimpleNamespace
@@ -13,9 +14,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lapgan_fast as lf
-from lapgan_fast import backends, ranks, runs
+from lapgan_fast import backends, ranks, runs, torch_private
 from lapgan_fast.nets.precision import uses_bfloat16
-from lapgan_fast.pyramid import device_tables, tables
+from lapgan_fast.pyramid import device_tables, execute, tables
 from lapgan_fast.training import graphs
 
 
@@ -142,3 +143,18 @@ def test_weights_are_checked_without_reading_a_value_on_the_host(call):
         else:
             lf.blend([x, x], [x[0], 0.5], 2)
     assert torch.ops.aten._assert_async.msg in seen
+
+
+def test_a_call_allocates_and_launches_on_its_tensors_gpu(cuda, monkeypatch):
+    monkeypatch.setattr(torch_private, "current_gpu", torch.cuda.current_device)
+    for gpu in (0, 1):
+        assert execute._on_gpu(gpu, lambda *_: cuda.current)([]) == gpu and cuda.current == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["_int_mm", "_C._dynamo.guards._empty_strided_cpu", "_C._dynamo.guards._empty_strided_cuda"]
+    + ["_C._cuda_getDevice", "_C._cuda_getCurrentRawStream"] * torch.backends.cuda.is_built(),
+)
+def test_torch_still_has_the_private_parts_that_we_use(name):
+    assert callable(operator.attrgetter(name)(torch))
