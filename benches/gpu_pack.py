@@ -36,10 +36,13 @@ def main() -> None:
     needed = [*project["project"]["dependencies"], *project["build-system"]["requires"], *FOR_THE_CHECK]
     missing = [requirement for requirement in needed if name_of(requirement) not in installed]
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as built:
         target = ["--only-binary=:all:", "--python-version", options.python, *(f"--platform={p}" for p in PLATFORMS)]
         if missing:
-            subprocess.run([sys.executable, "-m", "pip", "download", *target, "--dest", folder, *missing], check=True)
+            # pip takes only wheels for another Python, and pyvips is published as source, though it is pure Python.
+            pip = [sys.executable, "-m", "pip"]
+            subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", built, *missing], check=True)
+            subprocess.run([*pip, "download", *target, "--find-links", built, "--dest", folder, *missing], check=True)
         gpu_record.WHEELS.mkdir(exist_ok=True)
         for old in gpu_record.WHEELS.glob("*.whl"):
             old.unlink()
