@@ -113,15 +113,15 @@ def dense(
     if x_norms is not None:
         norms = (tl.load(x_norms + i)[:, None] + tl.load(y_norms + j)[None, :]).to(dtype)
         distance = norms - 2 * tl.load(place, exists, 0)
-    elif product is not None:
-        dots = tl.load(product.dots + j[None, :] * product.stride + i[:, None]).to(tl.int64)
-        distance = (tl.load(product.x_norm + i)[:, None] + tl.load(product.y_norm + j)[None, :] - 2 * dots).to(dtype)
-        norms = distance
-    else:
+    elif x is not None:
         distance = tl.zeros((QUERIES, SAMPLES), dtype)
         for k in range(depth):
             difference = tl.load(y + j * depth + k)[None, :] - tl.load(x + i * depth + k)[:, None]
             distance += difference * difference
+        norms = distance
+    else:  # Triton 3.6 cannot compare a tuple that holds a None, so the product is not asked about.
+        dots = tl.load(product.dots + j[None, :] * product.stride + i[:, None]).to(tl.int64)
+        distance = (tl.load(product.x_norm + i)[:, None] + tl.load(product.y_norm + j)[None, :] - 2 * dots).to(dtype)
         norms = distance
     if FIND_CANDIDATES:
         _find_candidates(distance, problem, out, QUERIES, SAMPLES)
