@@ -73,7 +73,7 @@ def floats() -> tuple[Tensor, Tensor]:
 @functools.cache
 def best_sigma() -> float:
     x, y = floats()
-    return round(lf.select_sigma(x[:1000], y), 3)
+    return round(lf.Parzen(y).select_sigma(x[:1000]), 3)
 
 
 def allowing_tf32(job: Job) -> Job:
