@@ -22,7 +22,7 @@ from race import Job, peak_bytes
 from torch import Tensor
 
 import lapgan_fast as lf
-from lapgan_fast import export
+from lapgan_fast import image_output
 
 SIZES = ("small", "large", "ten times")
 Jobs = dict[str, Job]
@@ -167,8 +167,8 @@ def test_command(compare: Any, benchmark: Any, command: str, size: str, tmp_path
     """Whole processes, which also time `lf.train`, `lf.load` and `lf.evaluate`. Their floor is importing torch."""
     count, peaks = counted(size, 100, 1500), list[int]()
     data, run = tmp_path / "images.npy", tmp_path / "run"
-    np.save(data, export.to_bytes(images(count)))
-    np.save(queries := tmp_path / "queries.npy", export.to_bytes(images(count // 5, 1)))
+    np.save(data, image_output.to_bytes(images(count)))
+    np.save(queries := tmp_path / "queries.npy", image_output.to_bytes(images(count // 5, 1)))
     lf.train(data, run, steps=1)
     arguments = {
         "train": [data, "--out", tmp_path / "new", "--steps", count // 100, "--retrain", "--level=0", "--level=1"],

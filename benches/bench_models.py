@@ -26,6 +26,7 @@ from lapgan_fast.training import schedule
 from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
 from lapgan_fast.training.loop import Budget, LevelLoop, Options
+from lapgan_fast.training.signals import Stop
 
 PRESETS = ("default", "cifar10-paper")
 PRODUCT_SIDE = 2048
@@ -53,13 +54,17 @@ def our_steps(config: Config, steps: int) -> Job:
     """Through the trainer's own scheduler, with the log but without checkpoints."""
     levels, folder = trainers(config), tempfile.TemporaryDirectory()
     allotment = schedule.allot(config, range(len(levels)), levels[0].device, torch.get_num_threads())
-    options = Options(checkpoint_seconds=math.inf, tensorboard=False, plots=False)
+    options = Options(checkpoint_seconds=math.inf, tensorboard=False)
 
     def run() -> None:
         budget = Budget(steps=steps)
         loops = [LevelLoop(runs.Run(folder.name), level, level.batches.images, budget, options) for level in levels]
-        with mock.patch.object(LevelLoop, "_checkpoint"), mock.patch.object(terminal, "note"):
-            schedule.train_side_by_side(loops, allotment)
+        with (
+            mock.patch.object(LevelLoop, "_checkpoint"),
+            mock.patch.object(terminal, "note"),
+            schedule.Scheduler(loops, allotment) as scheduler,
+        ):
+            scheduler.train(loops, Stop(), terminal.bars(shown=False))
 
     return run
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lapgan_fast.evaluation.memorisation import memorisation
     from lapgan_fast.evaluation.precision_recall import precision_recall
     from lapgan_fast.evaluation.wasserstein import sliced_wasserstein
+    from lapgan_fast.exporting import export
     from lapgan_fast.runs import load
     from lapgan_fast.training.trainer import train
 
@@ -38,13 +39,14 @@ _LAZY = {
     **dict.fromkeys(["flat_likelihood", "multiscale_likelihood"], "evaluation.likelihood"),
     "memorisation": "evaluation.memorisation",
     "sliced_wasserstein": "evaluation.wasserstein",
+    "export": "exporting",
     "load": "runs",
     "train": "training.trainer",
 }
 
 __all__ = [
     "Cascade", "FeatureNetwork", "Filter", "LaplacianLoss", "Parzen", "as_fid28", "backend", "blend", "evaluate",
-    "feature_likelihood", "flat_likelihood", "frechet_distance", "gaussian_pyramid", "kernel_distance",
+    "export", "feature_likelihood", "flat_likelihood", "frechet_distance", "gaussian_pyramid", "kernel_distance",
     "laplacian_loss", "laplacian_pyramid", "load", "load_images", "memorisation", "multiscale_likelihood", "nearest",
     "parzen_conditional", "parzen_log_prob", "parzen_mean", "parzen_sweep", "precision_recall", "pyr_down", "pyr_up",
     "reconstruct", "sliced_wasserstein", "train",
@@ -52,6 +54,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("lapgan_fast")
     if name not in _LAZY:
         raise AttributeError(f"module 'lapgan_fast' has no attribute {name!r}")
     return getattr(importlib.import_module(f"lapgan_fast.{_LAZY[name]}"), name)

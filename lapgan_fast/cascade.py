@@ -113,6 +113,11 @@ class Cascade(nn.Module):
         return self.config.classes
 
     @property
+    def trained_classes(self) -> list[str]:
+        """Those of which the model has seen an image."""
+        return [name for name, count in zip(self.classes, self.config.class_counts) if count]
+
+    @property
     def device(self) -> torch.device:
         return self.level(0).mean.device
 

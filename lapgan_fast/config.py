@@ -5,7 +5,7 @@ import importlib.resources
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -17,6 +17,9 @@ Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 SMALLEST_SIDE, LARGEST_SIDE = 16, 256
 _GROUPS = ("all", "coarsest", "refiner", "level")
+# The settings that each net's weights depend on.
+GENERATOR_SETTINGS = {"generator", "generator_width", "depth", "noise", "noise_size"}
+DISCRIMINATOR_SETTINGS = {"discriminator", "discriminator_width", "depth"}
 
 Side = Annotated[int, Field(ge=1, le=4096)]
 Size = Annotated[
@@ -51,7 +54,8 @@ class LevelSettings(_Strict, frozen=True):
     coarse_noise: Fraction = 0.0  # the most noise on a refiner's coarse images, which readies it for generated ones
     background_noise: Fraction = 0.0  # on all that D sees, if the images have plain backgrounds
     average: Fraction = 0.0  # the decay of the average of G's weights that is sampled from; 0 for none
-    validate_every: Annotated[int, Field(ge=0)] = 0  # steps between Parzen scores that pick the best G; 0 for the last
+    # Above 0, the paper's rule picks the weights to sample from, by a Parzen score after each so many steps.
+    validate_every: Annotated[int, Field(ge=0)] = 0
     share: PositiveFloat = 1.0  # of a budget in minutes
 
 
@@ -69,6 +73,13 @@ class Settings(_Strict, frozen=True):
     conditional: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     seed: Annotated[int, Field(ge=0)] = 0
+
+
+class Role(NamedTuple):
+    """What a level does. Its weights can serve a level of another cascade that has the same role."""
+
+    size: tuple[int, int]
+    coarsest: bool
 
 
 class Config(Settings, frozen=True):
@@ -89,6 +100,13 @@ class Config(Settings, frozen=True):
     @property
     def level_sizes(self) -> tuple[tuple[int, int], ...]:
         return self.crop, *self.sizes
+
+    @property
+    def picks_by_parzen(self) -> bool:
+        return any(level.validate_every for level in self.levels)
+
+    def role(self, index: int) -> Role:
+        return Role(self.level_sizes[index], index == len(self.sizes))
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> "Config":
@@ -120,6 +138,13 @@ def presets() -> dict[str, Table]:
     return tomllib.loads(importlib.resources.files("lapgan_fast").joinpath("presets.toml").read_text())
 
 
+class Inheritance(NamedTuple):
+    """What a run's settings start from, in place of its preset's: its own stored ones, or its parent's."""
+
+    config: Config
+    levels: dict[Role, Table]
+
+
 class Layers:
     """A preset under overrides. A later layer wins, even with a wider table than an earlier one's."""
 
@@ -135,43 +160,52 @@ class Layers:
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise ValueError(f"{file} is not TOML in UTF-8: {error}") from error
         self.tables = [*tables, overrides]
-        self._preset_tables, self._stored = len(self.tables) - 1 - (file is not None), dict[int, LevelSettings]()
+        self._preset_tables = len(self.tables) - 1 - (file is not None)
+        self._inherited: Inheritance | None = None
         for table in self.tables:
             groups = [table.get(name, {}) for name in _GROUPS]
             if not all(isinstance(group, dict) for group in groups) or not all(
                 isinstance(g, dict) for g in groups[3].values()
             ):
                 raise ValueError("settings: all, coarsest, refiner and level.K must be tables")
-        own = {
-            key: v
-            for table in self.tables
-            for key, v in table.items()
-            if key not in (*_GROUPS, *LevelSettings.model_fields)
-        }
-        self.settings = validated(Settings, own, "settings")
-        self.level(0, 2), self.level(1, 2)  # A typo should not wait for the data to load.
+        self.settings = validated(Settings, _of_the_cascade(self.tables), "settings")
+        self._level(0, 2, {}), self._level(1, 2, {})  # A typo should not wait for the data to load.
         if self.settings.size:  # Nor should a size that no cascade can have.
             self.resolve((3, *self.settings.size), classes=[], class_counts=[], training_images=1, fingerprint="")
 
-    def resuming(self, stored: dict[int, LevelSettings]) -> "Layers":
-        """These levels start from their stored settings instead of the preset, which may have changed since."""
-        layers = copy.copy(self)
-        layers._stored = stored
+    def continuing(self, inherited: Inheritance) -> "Layers":
+        """With these settings between the preset's, which may have changed since, and the user's."""
+        layers, given = copy.copy(self), _of_the_cascade(self.tables[self._preset_tables :])
+        values = inherited.config.model_dump(include=set(Settings.model_fields))
+        if any(key in given and getattr(self.settings, key) != values[key] for key in ("size", "crop")):
+            # The other sizes follow the new one. A margin for crops stays in proportion.
+            sides = zip(self.settings.size or values["size"], values["crop"], values["size"]) if "size" in given else []
+            values |= {"crop": tuple(side * kept // old for side, kept, old in sides) or None, "sizes": None}
+        layers._inherited, layers.settings = inherited, validated(Settings, values | given, "settings")
         return layers
 
-    def level(self, index: int, count: int) -> LevelSettings:
-        values = self._stored[index].model_dump() if index in self._stored else {}
-        for table in self.tables[self._preset_tables if values else 0 :]:
+    def _level(self, index: int, count: int, inherited: Table) -> LevelSettings:
+        values: Table = {}
+        for position, table in enumerate(self.tables):
+            values |= inherited if position == self._preset_tables else {}
             values |= {key: value for key, value in table.items() if key in LevelSettings.model_fields}
             values |= table.get("all", {}) | table.get("coarsest" if index == count - 1 else "refiner", {})
             values |= {str(key): level for key, level in table.get("level", {}).items()}.get(str(index), {})
         return validated(LevelSettings, values, "settings")
 
+    def _coarser_sizes(self, crop: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+        if self.settings.sizes is not None:
+            return self.settings.sizes
+        if self._inherited is None:
+            return _halvings(crop)
+        return _down_to(crop, self._inherited.config.level_sizes, self.settings.filter in filters.ANY_RATIO)
+
     def resolve(self, shape: tuple[int, int, int], **facts: Any) -> Config:
         """For images of `shape` (C, H, W). `facts` are the fields of Config that describe the data."""
         crop = self.settings.crop or shape[1:]
-        sizes = _halvings(crop) if self.settings.sizes is None else self.settings.sizes
-        levels = [self.level(index, len(sizes) + 1) for index in range(len(sizes) + 1)]
+        sizes, stored = self._coarser_sizes(crop), self._inherited.levels if self._inherited else {}
+        roles = [Role(size, index == len(sizes)) for index, size in enumerate((crop, *sizes))]
+        levels = [self._level(index, len(roles), stored.get(role, {})) for index, role in enumerate(roles)]
         named = {str(key) for table in self.tables for key in table.get("level", {})}
         if unknown := named - set(map(str, range(len(levels)))):
             raise ValueError(f"settings: there is no level {unknown.pop()}, only 0 to {len(sizes)}")
@@ -182,7 +216,27 @@ class Layers:
         return validated(Config, values, f"preset {self.preset}")
 
 
+def _of_the_cascade(tables: list[Table]) -> Table:
+    of_levels = (*_GROUPS, *LevelSettings.model_fields)
+    return {key: value for table in tables for key, value in table.items() if key not in of_levels}
+
+
+def _down_to(size: tuple[int, int], known: tuple[tuple[int, int], ...], any_ratio: bool) -> tuple[tuple[int, int], ...]:
+    """Coarser sizes that lead from `size` to as many of the known ones as can be, halving until one is in reach."""
+    smaller = tuple(other for other in known if other != size and other[0] <= size[0] and other[1] <= size[1])
+    if not smaller:
+        return () if size in known or len(known) == 1 else _halvings(size)
+    half = _half(size)
+    if smaller[0] == half or (any_ratio and smaller[0][0] >= half[0] and smaller[0][1] >= half[1]):
+        return smaller
+    return (half, *_down_to(half, known, any_ratio)) if max(half) > SMALLEST_SIDE else (half,)
+
+
+def _half(size: tuple[int, int]) -> tuple[int, int]:
+    return (size[0] + 1) // 2, (size[1] + 1) // 2
+
+
 def _halvings(size: tuple[int, int]) -> tuple[tuple[int, int], ...]:
     """At least one, and on until the longer side is at most 16."""
-    half = ((size[0] + 1) // 2, (size[1] + 1) // 2)
-    return (half, *_halvings(half)) if max(half) > 16 else (half,)
+    half = _half(size)
+    return (half, *_halvings(half)) if max(half) > SMALLEST_SIDE else (half,)

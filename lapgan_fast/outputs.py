@@ -9,7 +9,10 @@ from lapgan_fast import runs
 
 # A file that marks a kind of folder, and the names that belong to that kind.
 _OWNED = {
-    "run.json": ("run.json", "run.lock", "level-*", "images.npz", "retraining.json", "losses.png", "samples.png"),
+    "run.json": (
+        *("run.json", "run.lock", "level-*", "best.*safetensors", "images.npz"),
+        *("retraining.json", "validation.json", "losses.png", "samples.png"),
+    ),
     "study.sqlite": ("study.sqlite*", "answers.csv", "report.html"),
 }
 _RUN_SUBFOLDERS = ("grids", "tensorboard")

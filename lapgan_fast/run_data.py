@@ -74,6 +74,19 @@ def for_new_run(found: Found) -> tuple[Data, Manifest]:
     return data, Manifest.of(found, data.train.hashes)
 
 
+def for_child_of(parent: Run, config: Config, found: Found, source: str | None) -> tuple[Data, Manifest]:
+    """As `for_new_run`. The parent's weights have learnt from its images, so none of those is held out."""
+    old = _manifest(parent, config, found) if "train" in found.splits else None
+    if old is None:
+        return for_new_run(found)
+    new, trained_on = Manifest.of(found, NO_HASHES), old.trained_on
+    # At another size the pixels differ, so the files go by name. Other data may have the same names by chance.
+    if old.recognises(new) or (source is not None and source == parent.read()[1].get("source")):
+        trained_on = np.concatenate([trained_on, old.edited_since(new)])
+    data = Data.split(found, trained_on)
+    return data, Manifest.of(found, np.concatenate([trained_on, data.train.hashes]), old.complete)
+
+
 def for_resuming(run: Run, config: Config, found: Found, accept_changes: bool) -> tuple[Data, Manifest]:
     """The splits, with all that the run has learnt from kept in training, and the manifest to store."""
     if "train" not in found.splits:
@@ -90,7 +103,7 @@ def for_resuming(run: Run, config: Config, found: Found, accept_changes: bool) -
     if changes and not accept_changes:
         raise ValueError(
             f"the training images have changed since {run.folder} was trained ({changes}); "
-            "undo that, choose a new folder, or go on with the data as it now is with --accept-data"
+            f"undo that, go on with the data as it now is with --accept-data, or, {run.way_on()}"
         )
     data = Data.split(found, trained_on)
     return data, Manifest.of(found, np.concatenate([trained_on, data.train.hashes]), complete)

@@ -1,5 +1,6 @@
 """The arguments of `lapgan-fast`. This is a package of its own so that --help need not wait for torch to load."""
 
+import importlib.metadata
 import os
 import re
 import sys
@@ -21,10 +22,11 @@ app = typer.Typer(
 EXTRAS = {
     "mlxtend": "demo", "lmdb": "lsun", "pyarrow": "parquet",
     "timm": "fid", "transformers": "fid", "huggingface_hub": "fid", "torch_fidelity": "fid",
-    "flask": "study", "waitress": "study", "tensorboard": "tensorboard",
+    "flask": "study", "waitress": "study", "tensorboard": "tensorboard", "onnx": "export", "onnxscript": "export",
 }  # fmt: skip
 
-Runs = Annotated[list[Path], Argument(help="Run folders.")]
+Run = Annotated[Path | None, Argument(help="A run folder. By default, the shipped CIFAR-10 model.")]
+Last = Annotated[bool, Option("--last", help="Take the last weights, not the best by the validation score.")]
 Data = Annotated[str | None, Option(help="The real images. By default, those that the first run was trained on.")]
 Size = Annotated[str | None, Option(metavar="N|HxW", help="Scale and centre-crop the images to this size.")]
 Layout = Annotated[str | None, Option(help="NHWC or NCHW, for an array that could be either.")]
@@ -35,11 +37,11 @@ Device = Annotated[str | None, Option(help="A torch device. By default, the GPU 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def _size(text: str | None) -> tuple[int, int] | None:
+def _size(text: str | None, option: str = "--size") -> tuple[int, int] | None:
     if text is None:
         return None
     if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
-        raise ValueError(f"--size must be a number or HEIGHTxWIDTH, not {text!r}")
+        raise ValueError(f"{option} must be a number or HEIGHTxWIDTH, not {text!r}")
     return int(match[1]), int(match[2] or match[1])
 
 
@@ -49,6 +51,19 @@ def _hints(*given: Any) -> Any:
     return Hints(*given)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"lapgan-fast {importlib.metadata.version('lapgan_fast')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def train(
     out: Annotated[Path, Option(help="The run folder. The same command resumes it.")],
@@ -56,8 +71,9 @@ def train(
         str | None, Argument(help="A folder, an archive, an array, or digits, cifar10 or stl10. A run knows its own.")
     ] = None,
     preset: Annotated[
-        str, Option(help="default, large, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")
-    ] = "default",
+        str | None, Option(help="default, large, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")
+    ] = None,
+    init: Annotated[str | None, Option(metavar="RUN", help="Start from this run's weights, or from `shipped`.")] = None,
     minutes: Annotated[float | None, Option(help="The time for the whole run; 10 by default.")] = None,
     steps: Annotated[int | None, Option(help="The steps for each level, instead of a time.")] = None,
     size: Size = None,
@@ -92,6 +108,7 @@ def train(
         data,
         out,
         preset,
+        init=init,
         minutes=minutes,
         steps=steps,
         levels=level or None,
@@ -113,23 +130,79 @@ def train(
 
 @app.command()
 def sample(
-    run: Annotated[Path | None, Argument(help="A run folder. By default, the shipped CIFAR-10 model.")] = None,
+    run: Run = None,
     out: Annotated[Path, Option(help="A picture for a grid, a .npy, or a new folder.")] = Path("samples.png"),
-    n: Annotated[int | None, Option("-n", min=1, help="How many: 64 by default, 8 rows, or all of --from.")] = None,
+    n: Annotated[
+        int | None, Option("-n", min=1, help="How many: 64 by default, 8 rows, 10 of each class, or all of --from.")
+    ] = None,
     label: Annotated[str | None, Option("--class", help="A class's name or number.")] = None,
+    by_class: Annotated[bool, Option("--by-class", help="Show a row for each class.")] = False,
     source: Annotated[Path | None, Option("--from", help="Grow these images instead of starting from noise.")] = None,
+    start: Annotated[
+        str | None, Option(metavar="N|HxW", help="The level that --from starts at. By default, the largest it covers.")
+    ] = None,
     draws: Annotated[int, Option(min=1, help="Samples for each image of --from.")] = 1,
+    compare: Annotated[
+        bool, Option("--compare", help="Show each image of --from and its seed beside its draws.")
+    ] = False,
     strip: Annotated[bool, Option("--strip", help="Show every level of each sample, coarse to fine.")] = False,
     interpolate: Annotated[int | None, Option(min=2, help="Show this many steps between pairs of samples.")] = None,
+    last: Last = False,
     seed: Annotated[int | None, Option(min=0, help="A fresh one by default.")] = None,
     layout: Layout = None,
     pixel_range: Range = None,
     device: Device = None,
 ) -> None:
     """Draw images from a run, coarse to fine."""
-    from lapgan_fast.commands.sample import sample
+    from lapgan_fast.commands.sample import Request, sample
 
-    sample(run, n, out, label, source, draws, strip, interpolate, seed, _hints(layout, pixel_range), device)
+    request = Request(
+        n=n,
+        label=label,
+        source=source,
+        start=_size(start, "--start"),
+        draws=draws,
+        strip=strip,
+        compare=compare,
+        by_class=by_class,
+        interpolate=interpolate,
+        hints=_hints(layout, pixel_range),
+    )
+    sample(run, out, request, "last" if last else "best", seed, device)
+
+
+@app.command()
+def export(
+    out: Annotated[Path, Option(help="A file that ends in .onnx, or a new folder.")],
+    run: Run = None,
+    last: Last = False,
+) -> None:
+    """Write a run as an ONNX model, or as a small run folder for sharing."""
+    import lapgan_fast
+    from lapgan_fast import terminal
+
+    lapgan_fast.export(run, out, weights="last" if last else "best")
+    terminal.result(f"Wrote {out}")
+
+
+@app.command()
+def paper(
+    data: Annotated[str, Argument(help="cifar10, which is downloaded, or the path of a copy.")] = "cifar10",
+    out: Annotated[Path, Option(help="The folder of the runs and the report. The same command resumes it.")] = Path(
+        "paper"
+    ),
+    minutes: Annotated[float | None, Option(help="The time for training all four models; 60 by default.")] = None,
+    steps: Annotated[int | None, Option(help="The steps for each level of each model, instead of a time.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings for all four models.")] = None,
+    samples: Annotated[int | None, Option(min=1, help="Of each model, for the likelihoods; 50,000 by default.")] = None,
+    test: Annotated[int | None, Option(min=1, help="Test images: 10,000, and 1,000 for the multi-scale score.")] = None,
+    fid28: Annotated[bool, Option("--fid-28", help="Also give FID-28, which needs the fid extra.")] = False,
+    device: Device = None,
+) -> None:
+    """Train the paper's GAN and LAPGANs and a conditional DCGAN, and write one report of them."""
+    from lapgan_fast.commands.paper import paper
+
+    paper(data, out, minutes, steps, config, device, samples=samples, test=test, fid28=fid28)
 
 
 @app.command()
@@ -231,20 +304,23 @@ def parzen(
 
 @app.command()
 def study(
-    runs: Runs,
+    sources: Annotated[list[str], Argument(help="Runs, `shipped`, and any model's samples: arrays or folders.")],
     data: Data = None,
     out: Annotated[Path, Option(help="The folder that keeps the answers. The same command continues it.")] = Path(
         "study"
     ),
     port: Annotated[int, Option(min=0, max=65535)] = 8015,
     trials: Annotated[int, Option(min=1, max=10_000, help="For each participant.")] = 140,
+    size: Annotated[str | None, Option(metavar="N|HxW", help="Scale and centre-crop the samples to this size.")] = None,
     layout: Layout = None,
-    pixel_range: Range = None,
+    pixel_range: Annotated[tuple[float, float] | None, Option(metavar="BLACK WHITE", help="Of the data.")] = None,
+    sample_range: Annotated[tuple[float, float] | None, Option(metavar="BLACK WHITE", help="Of the samples.")] = None,
 ) -> None:
     """Serve the real-or-generated test on 127.0.0.1."""
     from lapgan_fast.commands.study import serve
 
-    serve(runs, data, out, port, trials, _hints(layout, pixel_range))
+    hints = _hints(layout, pixel_range), _hints(layout, sample_range, "--sample-range")
+    serve(sources, data, out, port, trials, _size(size), *hints)
 
 
 @app.command()

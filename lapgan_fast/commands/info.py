@@ -1,6 +1,5 @@
 """`lapgan-fast info`"""
 
-import importlib.metadata
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -61,7 +60,7 @@ def _check(name: str, instruction_set: str | None, expected: list[Tensor]) -> bo
 def info(check: bool) -> bool:
     """Whether every check passed."""
     device = runs.default_device()
-    print(f"lapgan_fast {importlib.metadata.version('lapgan_fast')}, torch {torch.__version__}")
+    print(f"lapgan_fast {lf.__version__}, torch {torch.__version__}")
     print(f"device: {torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}")
     print(f"back end in use: {backends.resolve('', device)}")
     print(f"CPU instruction set: {backends.instruction_set()}, {torch.get_num_threads()} threads")

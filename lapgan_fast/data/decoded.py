@@ -31,7 +31,7 @@ _MOST_NAMED = 200  # unreadable pictures in one message
 _DAMAGED = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
-def _write(source: Source, size: Size, channels: int, folder: Path) -> None:
+def _write(source: Source, size: Size, channels: int, folder: Path, with_sizes: bool) -> None:
     count = sum(split.count or 0 for split in source.splits.values())
     limits.require_disk(count * math.prod(size) * channels, folder, f"{count:,} images of {size[0]}x{size[1]}")
     about = {"shape": [*size, channels], "splits": list(source.splits), "classes": source.classes}
@@ -48,6 +48,8 @@ def _write(source: Source, size: Size, channels: int, folder: Path) -> None:
                     hashes.append(image_hash(content))
         files.flush(path)
         index[f"{name}.hashes"] = np.array(hashes, np.uint64)
+        if with_sizes and not unreadable:
+            index[f"{name}.sizes"] = sources.sizes_of(split, size)
         if split.labels is not None:
             index[f"{name}.labels"] = split.labels.astype(np.int64)
     if unreadable:
@@ -63,7 +65,8 @@ def _open(folder: Path) -> Found:
             if len(hashes := index[f"{name}.hashes"]):
                 # Reshaping fails unless the file has exactly the images that the index counts.
                 mapped = np.memmap(folder / f"{name}.pixels", np.uint8, "r").reshape(len(hashes), *about["shape"])
-                splits[name] = Images(np.asarray(mapped), index.get(f"{name}.labels"), known_hashes=hashes)
+                labels, sizes = index.get(f"{name}.labels"), index.get(f"{name}.sizes")
+                splits[name] = Images(np.asarray(mapped), labels, known_hashes=hashes, source_sizes=sizes)
     return Found(splits, about["classes"])
 
 
@@ -81,7 +84,7 @@ def _scratch_folder() -> Iterator[Path]:
 def decode_once(source: Source, wanted: Wanted) -> Found:
     """For sources that have no files to tell whether they changed. The map outlives its folder."""
     with _scratch_folder() as folder:
-        _write(source, *wanted.form(lambda: sources.survey(source)), folder)
+        _write(source, *wanted.form(lambda: sources.survey(source)), folder, wanted.described)
         return _open(folder)
 
 
@@ -122,14 +125,14 @@ def decode_cached(read: Callable[[], Source], wanted: Wanted, root: Path, watche
     # The lock only saves the ranks of one job from each decoding the same source. A few are shared by all sources.
     with FileLock(images / f"{owner[:2]}.lock"):
         size, channels = wanted.form(lambda: _remembered_shape(images / f"{owner}-{stamp}.json", source))
-        entry = images / f"{owner}-{stamp}-{channels}x{size[0]}x{size[1]}"
+        entry = images / f"{owner}-{stamp}-{channels}x{size[0]}x{size[1]}{'-described' * wanted.described}"
         found = None
         with suppress(*_DAMAGED):
             found = _open(entry)
         if found is None:
             _make_room(images, owner, entry)
             with _scratch_folder() as folder:
-                _write(source(), size, channels, folder)
+                _write(source(), size, channels, folder, wanted.described)
                 found = _open(folder)
                 folder.rename(entry)
             cache.trim(keep=entry)

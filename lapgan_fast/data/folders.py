@@ -90,10 +90,10 @@ def arrange(tree: Tree, names: list[Name], find_classes: bool, read_label_files:
         assigned[split].append(member)
     leave_out([member.name for member in assigned.pop(None, [])], "outside the split folders")
     splits = {split: members for split, members in assigned.items() if split is not None}
+    if read_label_files and "train" in splits and (labels := label_files.read(tree)) is not None:
+        return {split: [m._replace(label=labels.get(m.name)) for m in members] for split, members in splits.items()}
     if not find_classes or "train" not in splits:
         return splits
-    if read_label_files and (labels := label_files.read(tree)) is not None:
-        return {split: [m._replace(label=labels.get(m.name)) for m in members] for split, members in splits.items()}
     train = _labelled_by_folder(splits.pop("train"))
     classes = {member.label for member in train}
     for name in sorted(str(name) for name in classes if str(name).lower() in _SELDOM_CLASSES):

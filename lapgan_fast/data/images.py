@@ -46,6 +46,7 @@ class Images:
     chosen: np.ndarray | None = None  # the rows that belong to this set, if not all do
     file_names: Sequence[str] | None = None  # [N], below the source's folder
     known_hashes: np.ndarray | None = None  # [N], if they were taken while decoding
+    source_sizes: np.ndarray | None = None  # [N, 2]: each picture's height and width before scaling, if they were noted
 
     def __len__(self) -> int:
         return len(self.pixels if self.chosen is None else self.chosen)
@@ -67,7 +68,7 @@ class Images:
             return self.subset(rows)
         span = slice(rows[0], rows[-1] + 1)
         fields: dict[str, Any] = {
-            name: getattr(self, name) for name in ("pixels", "labels", "file_names", "known_hashes")
+            name: getattr(self, name) for name in ("pixels", "labels", "file_names", "known_hashes", "source_sizes")
         }
         return replace(self, **{name: values[span] for name, values in fields.items() if values is not None})
 
@@ -75,6 +76,11 @@ class Images:
         """For messages: each image's file, or else its position in the source."""
         rows = np.arange(len(self.pixels))[self.rows(slice(None))].tolist()
         return [f"image {row}" if self.file_names is None else self.file_names[row] for row in rows]
+
+    def sizes_in_source(self) -> list[Size]:
+        if self.source_sizes is None:
+            return [self.shape[1:]] * len(self)
+        return [(height, width) for height, width in self.source_sizes[self.rows(slice(None))].tolist()]
 
     @functools.cached_property
     def hashes(self) -> np.ndarray:

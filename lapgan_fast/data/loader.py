@@ -63,13 +63,20 @@ def _with_whole_labels(images: Images, split: str) -> Images:
 
 def load_images(source: Any, wanted: Wanted, hints: Hints, prefer: str = "train", insist: bool = False) -> Images:
     """The preferred split of a source that has splits. Of any other, all the images, unless we `insist`."""
+    return load_with_classes(source, wanted, hints, prefer, insist)[0]
+
+
+def load_with_classes(
+    source: Any, wanted: Wanted, hints: Hints, prefer: str, insist: bool = False
+) -> tuple[Images, list[str]]:
+    """As `load_images`, with the names that the labels stand for. Folders are not taken for classes."""
     found = _find(source, wanted, hints, labelled=True, for_training=False)
     splits = found.splits if insist and prefer in found.splits else found.in_use()
     if (insist or len(splits) > 1) and prefer not in splits:
         raise ValueError(f"{_name(source)} has images for {' and '.join(splits)}, but none for {prefer}")
     images = splits[prefer] if len(splits) > 1 else next(iter(splits.values()))
     _say(source, f"{_described(images, len(images))}{f', its {prefer} split' if len(splits) > 1 else ''}")
-    return images
+    return images, found.classes
 
 
 def report(source: Any, data: Data) -> None:
@@ -184,6 +191,7 @@ def _from_path(given: Path, wanted: Wanted, hints: Hints, labelled: bool, for_tr
     def cached_array(source: Source, _: Wanted) -> Found:
         return decoded.decode_cached(lambda: source, wanted, path, [path], (hints.layout, hints.pixel_range))
 
+    reads_labels = labelled and (for_training or wanted.described)
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix in (".npy", ".npz"):
         return _reformed(arrays.from_file(given, hints), wanted, cached_array)
@@ -191,7 +199,7 @@ def _from_path(given: Path, wanted: Wanted, hints: Hints, labelled: bool, for_tr
         labelled = labelled or "cifar" in path.name.lower()  # Only STL-10 has other images without labels.
         return cached(lambda: standard.read(path, labelled), [path], labelled)
     if suffix == ".zip":
-        return _from_pictures(trees.Zip(path), cached, labelled, for_training)
+        return _from_pictures(trees.Zip(path), cached, reads_labels, for_training)
     tree = trees.Folder(path)
     paths = list(tree.paths.values())
     if marked := [file.parent for file in paths if file.name in standard.MARKERS and path in file.parents[:2]]:
@@ -206,7 +214,7 @@ def _from_path(given: Path, wanted: Wanted, hints: Hints, labelled: bool, for_tr
     if tables:
         groups = records.parquet_splits(tree, tables)
         return cached(lambda: records.read_parquet(groups), [file for group in groups.values() for file in group])
-    return _from_pictures(tree, cached, labelled, for_training)
+    return _from_pictures(tree, cached, reads_labels, for_training)
 
 
 def _from_pictures(tree: trees.Tree, cached: Callable[..., Found], labelled: bool, for_training: bool) -> Found:

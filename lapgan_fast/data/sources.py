@@ -44,6 +44,7 @@ class Wanted:
     channels: int | None = None
     exact: bool = False  # Refuse images of mixed sizes instead of resizing them.
     keep: tuple[Size, ...] = ()  # Sizes that stay, if all the images have one of them.
+    described: bool = False  # Also note each picture's own size, and read any file of labels.
 
     def form(self, shape: Callable[[], Shape]) -> tuple[Size, int]:
         """The size and the channels. Finding the pictures' own `shape` reads them all, so it may be skipped."""
@@ -64,6 +65,12 @@ def survey(source: Source) -> Shape:
         headers = {found for found in map(pictures.header, terminal.track(everything, "Checking images")) if found}
     sizes = {size for size, _ in headers} or {USUAL_SIZE}
     return sizes.pop() if len(sizes) == 1 else None, 3 if any(colour for _, colour in headers) else 1
+
+
+def sizes_of(split: Split, otherwise: Size) -> np.ndarray:
+    """[N, 2]: the height and the width of each picture."""
+    with pictures.quietly():
+        return np.array([found[0] if found else otherwise for found in map(pictures.header, split.pictures())])
 
 
 def _groups(remaining: Iterator[Picture], decoded_bytes: int) -> Iterator[list[Picture]]:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lapgan_fast import export, terminal
+from lapgan_fast import image_output, terminal
 from lapgan_fast.data.images import Images, Size, centre_crop, spread_indices
 from lapgan_fast.data.splits import Data
 from lapgan_fast.evaluation import wasserstein
@@ -67,7 +67,7 @@ class ImageJudge:
     def score(self, subject: ImageSubject) -> ImageScores:
         count = min(self.counts.compared, self.counts.samples, len(self.data.test))
         samples = torch.cat([centre_crop(block, self.crop) for block in subject.samples(count)])[:count].clamp_(0, 1)
-        grid = export.grid(samples[spread_indices(len(samples), _GRID_IMAGES)], _GRID_COLUMNS)
+        grid = image_output.grid(samples[spread_indices(len(samples), _GRID_IMAGES)], _GRID_COLUMNS)
         found = ImageScores({"flat": self._flat(subject)}, grid, {})
         if min(self.crop) >= wasserstein.SIDE:
             distances = wasserstein.sliced_wasserstein(samples, self._real(self.data.test, len(samples)))
@@ -139,4 +139,4 @@ class ImageJudge:
         rows = {"Sample": samples[shown]}
         for name, indices in zip(_RANK_NAMES, index.T):
             rows[name] = centre_crop(self.data.train.tensor(indices.numpy()), self.crop)
-        return {name: export.grid(images, len(images)) for name, images in rows.items()}
+        return {name: image_output.grid(images, len(images)) for name, images in rows.items()}

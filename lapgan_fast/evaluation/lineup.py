@@ -18,7 +18,6 @@ from lapgan_fast.data.sources import Wanted
 from lapgan_fast.data.splits import Data
 from lapgan_fast.evaluation.subjects import ImageSubject, StoredFeatures, StoredImages, Subject, Trained
 
-SHIPPED_NAME = "shipped"
 # Sets whose sides are at least this share of the largest are crops of alike pictures. Any others are at another scale.
 LEAST_CROP_SHARE = 3 / 4
 
@@ -69,14 +68,13 @@ def run_folder(source: Any) -> Path | None:
     """None for anything that is not a run."""
     if not _is_path(source):
         return None
-    if source == SHIPPED_NAME and not Path(source).exists():
-        return runs.SHIPPED
-    return Path(source) if runs.Run(source).record.exists() else None
+    folder = runs.folder_of(source)
+    return folder if runs.Run(folder).record.exists() else None
 
 
 def assemble(sources: dict[str, Any], data: Any, reading: Reading) -> Lineup:
     if not sources:
-        raise ValueError("evaluate needs at least one run or set of samples")
+        raise ValueError("give at least one run or set of samples")
     folders = {name: folder for name, source in sources.items() if (folder := run_folder(source))}
     subjects = [_subject(name, source, folders.get(name), reading) for name, source in sources.items()]
     if data is None and not folders:

@@ -1,64 +1,88 @@
-"""The share of images judged real against the time shown, with intervals over participants."""
+"""A study's report, and its answers as a spreadsheet."""
 
 import csv
 import io
-from collections import Counter, defaultdict
+import textwrap
+from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
 from lapgan_fast import files
 from lapgan_fast.evaluation import report
+from lapgan_fast.study import shares
+from lapgan_fast.study.shares import Answer, Share
 from lapgan_fast.study.store import DURATIONS_MS, Store
 
-
-class Point(NamedTuple):
-    source: str
-    duration_ms: int
-    share: float  # the mean over participants of each one's own share
-    low: float  # a 95% bootstrap interval over participants; NaN for a single one
-    high: float
-    participants: int
-    answers: int
+_COLUMNS = ["participant", "name", "number", "source", "planned_ms", "shown_ms", "response_ms", "judged_real"]
+_COLUMNS += ["image", "flag", "finished"]
+_LEGEND_CHARACTERS = 55  # in a line
+_PLOT_INCHES, _LEGEND_LINE_INCHES = (5.5, 3.6), 0.22
 
 
-def points(answers: list[dict[str, Any]]) -> list[Point]:
-    """An answer counts at the duration nearest to the time for which its image was really shown."""
-    cells: dict[tuple[str, int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for answer in answers:
-        duration = min(DURATIONS_MS, key=lambda planned: abs(np.log(planned / answer["shown_ms"])))
-        cells[answer["source"], duration][answer["participant"]].append(answer["judged_real"])
-    found = []
-    for (source, duration), people in sorted(cells.items()):
-        shares = np.array([np.mean(judged) for judged in people.values()])
-        resampled = np.random.default_rng(0).choice(shares, (2000, len(shares))).mean(1)
-        low, high = np.quantile(resampled, [0.025, 0.975]) if len(shares) > 1 else (np.nan, np.nan)
-        found.append(Point(source, duration, shares.mean(), low, high, len(shares), sum(map(len, people.values()))))
-    return found
-
-
-def _plot(found: list[Point]) -> Image.Image:
-    figure = Figure(figsize=(7, 4), layout="constrained")
+def figure_of(cells: dict[tuple[str, int], Share]) -> Figure:
+    """The legend lies below the plot, and the figure grows with it, so that no name covers a curve."""
+    labels = {source: textwrap.fill(source, _LEGEND_CHARACTERS) for source, _ in cells}
+    lines = sum(1 + label.count("\n") for label in labels.values())
+    figure = Figure(figsize=(_PLOT_INCHES[0], _PLOT_INCHES[1] + _LEGEND_LINE_INCHES * lines), layout="constrained")
     axes = figure.subplots()
-    for source in sorted({point.source for point in found}):
-        _, times, shares, lows, highs, *_ = zip(*(point for point in found if point.source == source))
-        (line,) = axes.plot(times, shares, marker="o", label=source)
-        axes.fill_between(times, lows, highs, color=line.get_color(), alpha=0.2)
+    for source, label in labels.items():
+        times = [time for name, time in cells if name == source]
+        means, lows, highs, *_ = zip(*(cells[source, time] for time in times))
+        (line,) = axes.plot(times, means, marker="o", label=label)
+        axes.fill_between(times, lows, highs, color=line.get_color(), alpha=0.15)
     axes.set(xscale="log", xlabel="time shown (ms)", ylabel="share judged real", ylim=(-0.03, 1.03))
     axes.set_xticks(DURATIONS_MS, map(str, DURATIONS_MS))
     axes.minorticks_off()
-    for text in axes.legend().get_texts():
+    for text in figure.legend(loc="outside lower center", frameon=False).get_texts():
         text.set_parse_math(False)
-    figure.savefig(file := io.BytesIO(), format="png")
+    return figure
+
+
+def _picture(figure: Figure) -> Image.Image:
+    figure.savefig(file := io.BytesIO(), format="png", dpi=130)
     return Image.open(file)
 
 
 def _as_text(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in "=+-@" else cell
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _cells(share: Share) -> list[str]:
+    return [f"{share.share:.0%}", f"{share.low:.0%} to {share.high:.0%}", str(share.participants), str(share.answers)]
+
+
+def _participants(answers: list[Answer]) -> report.Table:
+    answered = Counter(answer["participant"] for answer in answers)
+    left_out = Counter(answer["participant"] for answer in answers if answer["flag"])
+    table = report.Table("Participants", ["name", "finished", "answers", "left out"])
+    for number, answer in {answer["participant"]: answer for answer in answers}.items():
+        count = f"{answered[number]} of {answer['trials']}"
+        table.rows.append([answer["name"], "yes" if answer["finished"] else "NO", count, str(left_out[number])])
+    table.paragraphs.append("The answers of those who have not finished count too.")
+    if reasons := Counter(answer["flag"] for answer in answers if answer["flag"]):
+        table.paragraphs.append(f"Left out: {'; '.join(f'{count} {why}' for why, count in reasons.items())}.")
+    return table
+
+
+def _shares(answers: list[Answer]) -> list[report.Part]:
+    if not answers:
+        return []
+    header, cells = ["share", "95% interval", "participants", "answers"], shares.by_source_and_duration(answers)
+    overall = [[source, *_cells(share)] for source, share in shares.by_source(answers).items()]
+    timed = [[source, str(time), *_cells(share)] for (source, time), share in cells.items()]
+    meaning = (
+        "A share is the mean of the participants' own shares. A model is indistinguishable from the real images if it "
+        "has their share. With one participant, the interval is for that person alone."
+    )
+    return [
+        report.Table("Share judged real, over all times", ["source", *header], overall, [meaning]),
+        report.Gallery("Against time", {"With 95% intervals": _picture(figure_of(cells))}, enlarged=False),
+        report.Table("Share judged real, at each time", ["source", "ms", *header], timed),
+    ]
 
 
 def write(folder: Path) -> int:
@@ -68,24 +92,15 @@ def write(folder: Path) -> int:
         raise FileNotFoundError(f"{folder} holds no study")
     if not (answers := store.answers()):
         return 0
+    answered = Counter(answer["participant"] for answer in answers)
+    for answer in answers:
+        answer |= {"flag": shares.flag(answer), "finished": int(answered[answer["participant"]] == answer["trials"])}
     with (
         files.replacing(folder / "answers.csv") as partial,
         partial.open("w", encoding="utf-8-sig", newline="") as file,
     ):
-        rows = [map(_as_text, answer.values()) for answer in answers]
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([answers[0].keys(), *rows])
-    found = points(answers)
-    shares = report.Table("Share judged real", ["source", "ms", "share", "95% interval", "participants", "answers"])
-    for point in found:
-        interval = "-" if np.isnan(point.low) else f"{point.low:.0%} to {point.high:.0%}"
-        shares.rows.append(
-            [point.source, str(point.duration_ms), f"{point.share:.0%}", interval, *map(str, point[-2:])]
-        )
-    counts = Counter((answer["participant"], answer["name"]) for answer in answers)
-    people = report.Table(
-        "Participants", ["name", "answers"], [[name, str(count)] for (_, name), count in counts.items()]
-    )
-    caption = "Means over participants, with 95% bootstrap intervals"
-    plot = report.Gallery("Against time", {caption: _plot(found)}, enlarged=False)
-    files.write_text(folder / "report.html", report.page("Real or generated?", [people, shares, plot]))
+        rows = [[_as_text(answer[column]) for column in _COLUMNS] for answer in answers]
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([_COLUMNS, *rows])
+    parts = [*_shares([answer for answer in answers if not answer["flag"]]), _participants(answers)]
+    files.write_text(folder / "report.html", report.page("Real or generated?", parts))
     return len(answers)

@@ -2,22 +2,22 @@
 
 import itertools
 import json
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import filelock
 
 from lapgan_fast import files
-from lapgan_fast.config import Config
+from lapgan_fast.config import GENERATOR_SETTINGS, Config
 from lapgan_fast.data.manifest import Manifest
 from lapgan_fast.pyramid.ops import MAX_LEVELS
 from lapgan_fast.runs import Run
 
 # These follow from the data, which the manifest checks.
 _NOT_SETTINGS = {"levels", "fingerprint", "training_images", "class_counts"}
-# A packed level holds nothing but its generator, so it can go on training under other settings than these.
-_GENERATOR_SETTINGS = {"generator", "generator_width", "depth", "noise", "noise_size"}
 _RETRAINING_FORMAT = 1
 
 
@@ -39,7 +39,8 @@ def _differences(old: Config, new: Config, levels: list[int], packed: Collection
         values = config.model_dump(exclude=_NOT_SETTINGS)
         for index, level in enumerate(config.levels):
             if index in levels:
-                fixed = level.model_dump(include=_GENERATOR_SETTINGS if index in packed else None, exclude={"share"})
+                # A packed level holds nothing but its generator, so its other settings may change.
+                fixed = level.model_dump(include=GENERATOR_SETTINGS if index in packed else None, exclude={"share"})
                 values |= {f"level.{index}.{key}": value for key, value in fixed.items()}
         return values
 
@@ -53,13 +54,24 @@ def require_same_settings(run: Run, config: Config, afresh: list[int]) -> None:
     kept = [index for index in trained_levels(run) if index not in afresh]
     packed = [index for index in kept if run.is_packed(index)]
     if trained_levels(run) and (changes := _differences(run.read()[0], config, kept, packed)):
-        raise ValueError(
-            f"{run.folder} was trained with other settings ({'; '.join(changes[:3])}); choose a new folder"
-        )
+        raise ValueError(f"{run.folder} was trained with other settings ({'; '.join(changes[:3])}); {run.way_on()}")
 
 
 def _unfinished_retraining(run: Run) -> list[int]:
     return json.loads(run.retraining.read_bytes())["levels"] if run.retraining.exists() else []
+
+
+def _name_to_set_aside(path: Path) -> Path:
+    names = (path.with_suffix(f".replaced-{number}{path.suffix}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _forget_best_of_untrained_levels(run: Run, config: Config) -> None:
+    """Before they get new checkpoints, which would make their old best weights count again."""
+    if len(trained_levels(run)) < len(config.levels) and (best := run.read_best()) is not None:
+        with files.replacing(_name_to_set_aside(run.best)) as partial:
+            shutil.copy(run.best, partial)
+        run.save_best(best)
 
 
 def _start_afresh(run: Run, config: Config, levels: list[int]) -> None:
@@ -70,8 +82,7 @@ def _start_afresh(run: Run, config: Config, levels: list[int]) -> None:
             continue
         for path in (run.checkpoint(index), run.log(index)):
             if path.exists():
-                names = (path.with_suffix(f".replaced-{number}{path.suffix}") for number in itertools.count(1))
-                path.rename(next(name for name in names if not name.exists()))
+                path.rename(_name_to_set_aside(path))
     _note_retraining(run, sorted({*unfinished, *levels}))
 
 
@@ -101,6 +112,7 @@ def claimed(
             run.write(config, origin)  # First, since any other file would make this a folder that is not a run.
         if retrain:
             _start_afresh(run, config, levels)
+        _forget_best_of_untrained_levels(run, config)
         manifest.save(run.manifest)
         run.write(config, origin)
         yield

@@ -1,14 +1,15 @@
-"""Training one level until its budget is spent, with checkpoints that a resumed run continues bit for bit."""
+"""Training one level a round at a time, with checkpoints that a resumed run continues bit for bit."""
 
 import copy
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 from rich.progress import Progress as Bars
+from rich.progress import TaskID
 from torch import Tensor
 
 from lapgan_fast import runs, terminal
@@ -21,6 +22,7 @@ from lapgan_fast.training.randomness import DEFAULT_GENERATOR_LOCK
 from lapgan_fast.training.signals import Stop
 
 LOG_STEPS = 20
+_SOON_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -38,25 +40,29 @@ class Budget:
 class Options:
     checkpoint_seconds: float
     tensorboard: bool
-    plots: bool  # whether this rank draws the loss curves
 
 
 class LevelLoop:
     def __init__(self, run: Run, trainer: LevelTrainer, validation: Images, budget: Budget, options: Options) -> None:
         self.budget = budget
+        self.round = Budget()  # where the present round ends
         self.run, self.trainer, self.validation, self.options = run, trainer, validation, options
         self.index, self.leads = trainer.index, trainer.team.rank == 0
         self.progress, self.best = Progress(), dict[str, Tensor]()
         if run.checkpoint(self.index).exists():
             self._restore()
         self.saved_step = self.progress.step
+        self.monitor: monitor.Monitor | None = None
+        self.is_done = False  # Ranks that share the level agree on this, though their clocks differ.
+        self._task: TaskID | None = None
 
     def _restore(self) -> None:
         path, modules = self.run.checkpoint(self.index), self.trainer.modules()
         groups, self.progress = self.run.restore(self.index)
-        if groups.keys() == {self.progress.sampled}:  # A packed run has only what sampling needs, so D starts anew.
-            del modules["discriminator"]
-            groups |= dict.fromkeys(modules, groups[self.progress.sampled])
+        # A packed level, or one that starts from another run, has one copy of G and perhaps no D, which starts anew.
+        if groups.keys() - {"discriminator"} == {self.progress.sampled}:
+            groups |= {name: groups.get(self.progress.sampled, {}) for name in modules if name != "discriminator"}
+            modules = {name: module for name, module in modules.items() if name in groups}
         for name, module in modules.items():
             runs.load_weights(module, groups.get(name, {}), path)
         for name, optimizer in self.trainer.optimizers.items():
@@ -71,35 +77,42 @@ class LevelLoop:
     def used(self) -> float:
         return self.budget.used(self.progress)
 
-    def steps(self, stop: Stop, bars: Bars) -> Generator[None, None, None]:
-        """Yields after each step, until the budget is spent or a stop is requested. Any thread may take the next."""
-        self.monitor = None
+    @contextmanager
+    def monitored(self) -> Iterator[None]:
         if self.leads:
             self.monitor = monitor.Monitor(self.run, self.index, self.progress, self.options.tensorboard)
         with closing(self.monitor) if self.monitor else nullcontext():
-            yield from self._steps(stop, bars)
+            yield
 
-    def _steps(self, stop: Stop, bars: Bars) -> Iterator[None]:
+    def steps(self, stop: Stop, bars: Bars) -> Iterator[None]:
+        """Yields after each step, until the round or the budget ends or a stop is requested, and then saves.
+
+        Any thread may take the next step.
+        """
         progress, settings, size = self.progress, self.trainer.settings, self.trainer.level.spec.size
         pending: list[Tensor] = []
         counted = saved = time.monotonic()
         title = f"Level {self.index} ({size[0]}x{size[1]})"
-        task = bars.add_task(title, total=1)
+        self._task = task = bars.add_task(title, total=1) if self._task is None else self._task
         while True:
             pending.append(self.trainer.step(progress.step))
             progress.step += 1
             now = time.monotonic()
             progress.seconds, counted = progress.seconds + now - counted, now
-            wishes = [self.used >= 1, stop.requested, now - saved >= self.options.checkpoint_seconds]
-            done, interrupted, due = self._agreed(wishes)
+            # A round that is about to end will save anyway.
+            ends_soon = self.round.seconds - progress.seconds < min(_SOON_SECONDS, self.options.checkpoint_seconds)
+            is_due = now - saved >= self.options.checkpoint_seconds and not ends_soon
+            wishes = [self.used >= 1, self.round.used(progress) >= 1, stop.requested, is_due]
+            done, round_ends, interrupted, due = self._agreed(wishes)
+            saves = done or round_ends or interrupted or due
             validates = settings.validate_every and progress.step % settings.validate_every == 0
-            if progress.step % LOG_STEPS == 0 or done or interrupted or due or validates:
+            if progress.step % LOG_STEPS == 0 or saves or validates:
                 values = self._log(pending)
                 losses = f"D {values['discriminator']:.2f}, G {values['generator']:.2f}"
                 bars.update(task, description=f"{title} step {progress.step}: {losses}", completed=self.used)
             if validates and self.leads:
                 self._keep_if_best()
-            if done or interrupted or due:
+            if saves:
                 self._checkpoint()
                 saved = time.monotonic()
             if done and self.leads:
@@ -107,7 +120,9 @@ class LevelLoop:
             if interrupted:
                 stop.requested = True  # The request may have come to another rank.
                 terminal.note(f"Stopped level {self.index} at step {progress.step}. The same command resumes.")
-            if done or interrupted:
+            if done or round_ends or interrupted:
+                progress.seconds += time.monotonic() - counted
+                self.is_done = done
                 return
             paused = time.monotonic()
             yield
@@ -176,5 +191,3 @@ class LevelLoop:
         self.saved_step = self.progress.step
         with self._sampling_level() as level:
             self.monitor.draw(level, self.validation, self.progress.step)
-        if self.options.plots:
-            monitor.plot_losses(self.run, self.trainer.config.level_sizes)

@@ -1,29 +1,29 @@
-"""What a user can watch while a run trains: statistics, loss curves and fixed-seed grids."""
+"""What a user can watch while a run trains: statistics, curves of the score and the losses, and fixed-seed grids."""
 
+import itertools
 import json
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lapgan_fast import export, files
+from lapgan_fast import files, image_output
 from lapgan_fast.cascade import Cascade, Level, LevelSampler
 from lapgan_fast.data.images import Images
 from lapgan_fast.runs import Progress, Run
-
-_MATPLOTLIB_LOCK = threading.Lock()  # Levels train in threads, and matplotlib is not safe for them.
+from lapgan_fast.training import validation as scores
 
 
 def overview(cascade: Cascade) -> Any:
     """A grid of samples with a row for each of the first ten classes."""
-    shown = [name for name, count in zip(cascade.classes, cascade.config.class_counts) if count][:10]
+    shown = cascade.trained_classes[:10]
     labels = [name for name in shown for _ in range(10)] or None
-    return export.grid(cascade.sample(10 * (len(shown) or 8), labels, seed=0), 10)
+    return image_output.grid(cascade.sample(10 * (len(shown) or 8), labels, seed=0), 10)
 
 
 class Monitor:
@@ -63,10 +63,10 @@ class Monitor:
             labels = torch.arange(len(some), device=cascade.device) % len(cascade.classes)
         coarse: Tensor | None = None if level.spec.coarsest else real[self.index + 1]
         made = LevelSampler(level)(level.noise(len(some), torch.Generator().manual_seed(0)), coarse, labels)
-        shown = made if coarse is None else export.side_by_side([coarse, made, real[self.index]]).flatten(0, 1)
+        shown = made if coarse is None else image_output.side_by_side([coarse, made, real[self.index]]).flatten(0, 1)
         (self.run.folder / "grids").mkdir(exist_ok=True)
-        picture = export.grid(shown, 6 if coarse is None else 12)
-        export.save_picture(picture, self.run.folder / "grids" / f"level-{self.index}-step-{step:07}.png")
+        picture = image_output.grid(shown, 6 if coarse is None else 12)
+        image_output.save_picture(picture, self.run.folder / "grids" / f"level-{self.index}-step-{step:07}.png")
 
     def close(self) -> None:
         self.file.close()
@@ -81,14 +81,24 @@ def _log_lines(run: Run, index: int) -> Iterator[dict[str, float]]:
             yield dict(json.loads(line))
 
 
-def plot_losses(run: Run, sizes: tuple[tuple[int, int], ...]) -> None:
-    with _MATPLOTLIB_LOCK:
-        _plot_losses(run, sizes)
+def _plot_scores(axes: Axes, history: list[scores.Entry]) -> None:
+    scored = [(number, entry) for number, entry in enumerate(history, 1) if entry.score is not None]
+    # Retraining a level can turn the clock back, and then the scores go by their number.
+    by_time = all(one.seconds <= other.seconds for one, other in itertools.pairwise(history))
+    places = [entry.seconds / 60 if by_time else number for number, entry in scored]
+    axes.plot(places, [entry.score or 0 for _, entry in scored], marker=".", label="the cascade")
+    axes.plot(places, [entry.floor for _, entry in scored], "k--", marker="_", label="real images")
+    for place, (_, entry) in [pair for pair in zip(places, scored) if pair[1][1].kept][-1:]:
+        axes.plot(place, entry.score or 0, "r*", markersize=11, label="sampled from")
+    axes.set(title="validation score (lower is better)", xlabel="minutes" if by_time else "scoring")
+    axes.legend()
 
 
-def _plot_losses(run: Run, sizes: tuple[tuple[int, int], ...]) -> None:
-    figure = Figure(figsize=(4 * len(sizes), 3), layout="constrained")
-    for index, (axes, size) in enumerate(zip(figure.subplots(1, len(sizes), squeeze=False)[0], sizes)):
+def plot_progress(run: Run, sizes: tuple[tuple[int, int], ...]) -> None:
+    figure = Figure(figsize=(4 * (1 + len(sizes)), 3), layout="constrained")
+    first, *panels = figure.subplots(1, 1 + len(sizes))
+    _plot_scores(first, scores.history(run))
+    for index, (axes, size) in enumerate(zip(panels, sizes)):
         lines = [line for line in _log_lines(run, index) if "generator" in line]
         for name in ("discriminator", "generator"):
             axes.plot([line["step"] for line in lines], [line[name] for line in lines], label=name)

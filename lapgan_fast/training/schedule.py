@@ -3,18 +3,19 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from rich.progress import Progress as Bars
 
-from lapgan_fast import backends, nets, terminal
+from lapgan_fast import backends, nets
 from lapgan_fast.config import Config
 from lapgan_fast.training.graphs import LevelStream
 from lapgan_fast.training.loop import LevelLoop
-from lapgan_fast.training.signals import deferred_signals
+from lapgan_fast.training.signals import Stop
 
 # With this many pixels in a batch, torch's own kernels fill every core, and levels gain nothing by sharing them.
 _PIXELS_THAT_FILL_THE_CORES = 2**16
@@ -111,17 +112,29 @@ class _Queue:
         return True
 
 
-def train_side_by_side(loops: Sequence[LevelLoop], allotment: Allotment) -> None:
-    """Until each level's budget is spent. After a signal, or an error in one level, the others save and stop."""
-    cores, backend = torch.get_num_threads(), backends.choice.forced
-    shown = any(loop.options.plots for loop in loops)
-    with deferred_signals() as stop, terminal.bars(shown) as bars, ExitStack() as stack:
-        jobs = []
-        for loop in loops:
-            steps = stack.enter_context(closing(loop.steps(stop, bars)))
-            stream = LevelStream(loop.trainer.device, alone=len(loops) == 1)
-            jobs.append(_Job(loop, steps, stream, allotment.threads[loop.index]))
-        queue = _Queue(jobs, cores)
+class Scheduler(ExitStack):
+    """Holds the levels' logs and streams while it is entered."""
+
+    def __init__(self, loops: Sequence[LevelLoop], allotment: Allotment) -> None:
+        super().__init__()
+        self._loops, self._allotment = loops, allotment
+        self._streams = {loop.index: LevelStream(loop.trainer.device, alone=len(loops) == 1) for loop in loops}
+
+    def __enter__(self) -> "Scheduler":
+        with ExitStack() as stack:
+            for loop in self._loops:
+                stack.enter_context(loop.monitored())
+            self._pool = stack.enter_context(ThreadPoolExecutor(max(self._allotment.workers - 1, 1)))
+            self.push(stack.pop_all())
+        return self
+
+    def train(self, loops: Sequence[LevelLoop], stop: Stop, bars: Bars) -> None:
+        """One round of these levels. After a signal, or an error in one level, the others save and stop."""
+        cores, backend = torch.get_num_threads(), backends.choice.forced
+        threads, streams = self._allotment.threads, self._streams
+        queue = _Queue(
+            [_Job(loop, loop.steps(stop, bars), streams[loop.index], threads[loop.index]) for loop in loops], cores
+        )
 
         def work() -> None:
             backends.choice.forced = backend
@@ -133,11 +146,11 @@ def train_side_by_side(loops: Sequence[LevelLoop], allotment: Allotment) -> None
                     queue.work()
                 raise
 
-        stack.callback(torch.set_num_threads, cores)
-        with ThreadPoolExecutor(max(allotment.workers - 1, 1)) as pool:
-            helpers = [pool.submit(work) for _ in range(allotment.workers - 1)]
+        helpers = [self._pool.submit(work) for _ in range(self._allotment.workers - 1)]
+        try:
             work()  # This thread works too: only it receives signals, and a debugger or a profiler is on it.
-            for helper in helpers:
-                helper.result()
-    if stop.requested:
-        raise KeyboardInterrupt
+        finally:
+            wait(helpers)
+            torch.set_num_threads(cores)
+        for helper in helpers:
+            helper.result()

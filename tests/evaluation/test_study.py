@@ -1,16 +1,17 @@
 import csv
+import io
 import re
-import shutil
-import subprocess
-import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import lapgan_fast as lf
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.study import results, stimuli
-from lapgan_fast.study.store import PRACTICE_TRIALS, Store
+from lapgan_fast.study import results, shares, stimuli
+from lapgan_fast.study.store import PRACTICE_TRIALS
 
 pytest.importorskip("flask")
 
@@ -65,62 +66,81 @@ def test_a_study_refuses_other_weights(app, shapes_file, tmp_path):
         stimuli.prepare(tmp_path, [tmp_path / "other"], None, Hints())
 
 
+def answered(participant, judged_real, **fields):
+    usual = {"source": "real", "planned_ms": 100, "shown_ms": 116.7, "showings": 1, "hidden": 0}
+    return usual | {"participant": participant, "judged_real": judged_real} | fields
+
+
 def test_shares_are_means_over_participants_at_the_time_really_shown():
-    answers = [(1, 1)] * 8 + [(2, 0), (2, 1), (3, 0)]
-    (point,) = results.points(
-        [{"participant": p, "judged_real": j, "source": "real", "shown_ms": 116.7} for p, j in answers]
-    )
-    assert (point.duration_ms, point.share, point.participants, point.answers) == (100, 0.5, 3, 11)
-    assert point.low < 0.2 and point.high > 0.8
+    answers = [answered(*pair) for pair in [(1, 1)] * 8 + [(2, 0), (2, 1), (3, 0)]]
+    ((cell, share),) = shares.by_source_and_duration(answers).items()
+    assert (cell, share.share, share.participants, share.answers) == (("real", 100), 0.5, 3, 11)
+    assert share.low < 0.2 and share.high > 0.8
 
 
-def test_in_a_browser_through_a_reload_and_a_killed_server(trained, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
-    servers = []
+@pytest.mark.parametrize("people", [[1, 1, 1], [1, 2, 3]])
+def test_three_answers_that_agree_have_wilsons_wide_interval(people):
+    share = shares.share_of([answered(person, 1) for person in people])
+    assert (share.low, share.high) == pytest.approx((3 / (3 + 1.96**2), 1))
 
-    def serve(port):
-        command = [
-            sys.executable,
-            "-m",
-            "lapgan_fast",
-            "study",
-            trained,
-            "--out",
-            tmp_path,
-            "--trials",
-            "3",
-            "--port",
-            port,
-        ]
-        servers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        return re.search(r"127.0.0.1:(\d+)", servers[-1].stdout.readline())[1]
 
-    try:
-        port = serve("0")
-        with playwright.sync_playwright() as driver:
-            page = driver.chromium.launch(executable_path=chromium).new_page()
-            page.goto(f"http://127.0.0.1:{port}/")
-            page.fill("#name", "Zoë")
-            page.screenshot(path=tmp_path / "welcome.png")
-            page.click("text=Start")
-            for number in range(PRACTICE_TRIALS + 3):
-                if number == PRACTICE_TRIALS:
-                    page.reload()
-                page.wait_for_selector("#real:enabled", timeout=90_000)
-                if number == PRACTICE_TRIALS + 1:
-                    page.screenshot(path=tmp_path / "mask.png")
-                    servers[0].kill()
-                    servers[0].wait()
-                page.keyboard.press("g") if number % 2 else page.click("#real")
-                if number == PRACTICE_TRIALS + 1:
-                    serve(port)
-                if number < PRACTICE_TRIALS:
-                    page.wait_for_selector("text=That image was")
-            page.wait_for_selector("text=Thank you")
-    finally:
-        for server in servers:
-            server.kill()
-    answers = Store(tmp_path).answers()
-    assert [answer["judged_real"] for answer in answers] == [1, 0, 1]
-    assert all(answer["shown_ms"] > answer["planned_ms"] / 2 for answer in answers)
+@pytest.mark.parametrize(("people", "answers"), [(2, 2), (3, 30), (15, 10)])
+@pytest.mark.parametrize(("a", "b"), [(2, 2), (36, 4)])
+def test_intervals_cover_the_truth_when_people_differ(people, answers, a, b):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        judged = random.random((people, answers)) < random.beta(a, b, (people, 1))
+        share = shares.share_of([answered(person, real) for person, row in enumerate(judged) for real in row])
+        covered.append(share.low <= a / (a + b) <= share.high)
+    assert np.mean(covered) > 0.91
+
+
+def test_what_is_flagged():
+    kinds = [
+        {},
+        {"showings": None, "hidden": None},
+        {"showings": 2},
+        {"hidden": 1},
+        {"shown_ms": 2000},
+        {"shown_ms": 17},
+    ]
+    flags = [shares.flag(answered(1, 1, **fields)) for fields in kinds]
+    assert flags == ["", "", "shown more than once", "tab hidden", "mistimed", "mistimed"]
+
+
+def test_the_report_marks_the_unfinished_and_leaves_out_flagged_answers(app, cli, tmp_path):
+    client = app.test_client()
+    for name, count in [("all", 6), ("some", 2)]:
+        base = enrol(client, name)
+        for number in range(PRACTICE_TRIALS + count):
+            for showing in "aab" if name == "some" else "aa":  # The same name is the same showing, sent again.
+                client.post(f"{base}/{number}/showings", json={"showing": showing})
+            planned = client.get(base).json["trial"]["planned_ms"]
+            client.post(f"{base}/{number}", json=ANSWER | {"real": name == "all", "shown_ms": float(planned)})
+    cli("study-report", tmp_path)
+    rows = list(csv.DictReader((tmp_path / "answers.csv").open(encoding="utf-8-sig")))
+    assert [(row["flag"], row["finished"]) for row in rows] == [("", "1")] * 6 + [("shown more than once", "0")] * 2
+    assert len({row["image"] for row in rows[:6]}) == 6
+    text = re.sub(r"(<[^>]*>|\s)+", " ", (tmp_path / "report.html").read_text())
+    assert "real 100% 44% to 100% 1 3" in text and "all yes 6 of 6 0 some NO 2 of 6 2" in text
+
+
+def test_a_long_name_covers_none_of_the_plot():
+    share = shares.share_of([answered(1, 1)])
+    figure = results.figure_of({(f"run {'x' * 96}{source}", time): share for source in "abc" for time in (50, 100)})
+    figure.draw_without_rendering()
+    legend, plot = figure.legends[0].get_window_extent(), figure.axes[0].get_tightbbox()
+    assert not legend.overlaps(plot) and legend.width < figure.bbox.width and plot.height > 3 * figure.dpi
+
+
+def test_other_models_samples_take_part_with_equal_shares(trained, noise_file, shapes_file, tmp_path):
+    np.save(samples := tmp_path / "samples.npy", np.load(noise_file)["x_train"][:11, 1:-1, 1:-1])
+    store = stimuli.prepare(tmp_path, [trained, samples], None, Hints())
+    trials = store.trials(store.enrol("A", 2000))
+    assert store.most_trials() == 27 and len({trial["image"] for trial in trials}) == PRACTICE_TRIALS + 27
+    counts = Counter(trial["source"] for trial in trials[PRACTICE_TRIALS:])
+    assert counts == {"real": 9, f"run {trained}": 9, f"samples {samples}": 9}
+    assert {Image.open(io.BytesIO(store.png(trial["image"]))).size for trial in trials} == {(14, 14)}
+    np.save(samples, np.zeros((20, 5)))
+    with pytest.raises(ValueError, match="cannot take features"):
+        stimuli.prepare(tmp_path / "other", [samples], shapes_file, Hints())

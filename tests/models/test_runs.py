@@ -3,12 +3,10 @@
 import json
 import random
 import resource
-import runpy
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import filelock
 import processes
@@ -66,7 +64,7 @@ def test_a_resumed_run_equals_an_unbroken_one(shapes, tmp_path, settings):
     assert_same(tmp_path / "whole", tmp_path / "parts")
 
 
-def test_paper_presets_sample_from_the_best_checkpoint(shapes, tmp_path, monkeypatch):
+def test_the_papers_rule_picks_by_a_parzen_score(shapes, tmp_path, monkeypatch):
     options = {"preset": "cifar10-paper", "sizes": [], "validate_every": 2, **SMALL}
     scores = iter([1, 5, 3, 3, 1, 5, 5])
     monkeypatch.setattr(loop, "level_score", lambda *_: next(scores))
@@ -76,8 +74,9 @@ def test_paper_presets_sample_from_the_best_checkpoint(shapes, tmp_path, monkeyp
 
 def test_one_level_can_be_extended_or_retrained_alone(shapes, tmp_path):
     assert lf.train(shapes, tmp_path, steps=2, levels=[1], **SMALL) is None
-    with pytest.raises(FileNotFoundError, match=r"level 0 .* not trained"):
-        lf.load(tmp_path)
+    with pytest.warns(UserWarning, match=r"level 0 .* not trained yet, and only enlarges"):
+        fine, coarse = next(lf.load(tmp_path).stages(2, seed=0))
+    torch.testing.assert_close(fine, lf.pyr_up(coarse, filter="linear"))
     lf.train(shapes, tmp_path, steps=2, **SMALL)
     lf.train(shapes, tmp_path, steps=5, levels=[0], **SMALL)
     assert (step(tmp_path, 0), step(tmp_path, 1)) == (5, 2)
@@ -124,6 +123,9 @@ def test_damaged_and_newer_runs_are_named(shapes, tmp_path):
     lf.train(shapes, tmp_path, steps=1, **SMALL)
     Run(tmp_path).checkpoint(0).write_bytes(b"cut")
     with pytest.raises(ValueError, match=r"level-0.safetensors is damaged"):
+        lf.load(tmp_path, weights="last")
+    Run(tmp_path).best.write_bytes(b"cut")
+    with pytest.raises(ValueError, match=r"best.safetensors is damaged"):
         lf.load(tmp_path)
     Run(tmp_path).record.write_text('{"format": 99}')
     with pytest.raises(ValueError, match="format 99"):
@@ -244,9 +246,8 @@ def test_ranks_that_outnumber_levels_share_one(command, cli, tmp_path):
     assert not torch.allclose(*(found["discriminator_optimizer.0.exp_avg"] for found in (half, shared)), rtol=0.05)
 
 
-def test_a_packed_run_goes_on_from_its_weights(trained, shapes_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["pack_run.py", str(trained), str(tmp_path)])
-    runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "pack_run.py"))
+def test_a_packed_run_goes_on_from_its_weights(trained, shapes_file, tmp_path):
+    lf.export(trained, tmp_path)
     before = lf.load(tmp_path).sample(4, seed=0)
     with pytest.raises(ValueError, match="generator_width was 8"):
         lf.train(shapes_file, tmp_path, steps=302, levels=[0], generator_width=9)

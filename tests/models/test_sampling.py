@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import lapgan_fast as lf
-from lapgan_fast import export, runs
+from lapgan_fast import image_output, runs
 from lapgan_fast.nets.precision import uses_bfloat16
 
 
@@ -48,7 +48,7 @@ def test_interpolation_joins_two_samples(cascade):
 
 
 def test_the_command_writes_grids_arrays_and_folders(trained, cascade, cli, tmp_path):
-    expected = export.to_bytes(cascade.sample(140, "red", seed=1))
+    expected = image_output.to_bytes(cascade.sample(140, "red", seed=1))
     for name in ("new/all.npy", "folder", "grid.png"):
         cli("sample", trained, "-n", 140, "--class", "red", "--seed", 1, "--out", tmp_path / name)
     assert np.array_equal(np.load(tmp_path / "new/all.npy"), expected)

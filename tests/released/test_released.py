@@ -85,7 +85,8 @@ def test_a_study_keeps_its_answers_and_goes_on(unpacked, released, cli):
     released("study", "photos.run", "photos")
     Path("study/answers.csv").unlink()
     assert "15 answers" in cli("study-report", "study")
-    assert Path("study/answers.csv").read_text() == (unpacked / "study/answers.csv").read_text()
+    before, now = ((folder / "study/answers.csv").read_text().splitlines() for folder in (unpacked, Path()))
+    assert len(now) == len(before) and all(line.startswith(f"{old},") for old, line in zip(before, now))
 
     store = stimuli.prepare(Path("study"), [Path("photos.run")], "photos", Hints())
     store.answer(store.trials(store.enrol("third", 2))[-1], True, 50.0, 400.0)

@@ -1,7 +1,7 @@
 """Images out: grids, strips, arrays and folders."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -55,8 +55,17 @@ def check_room(shape: tuple[int, int, int, int], path: Path) -> None:
     limits.require_disk(count * channels * height * width, path, f"{count:,} images")
 
 
-def save(blocks: Iterable[Tensor], shape: tuple[int, int, int, int], path: Path, columns: int | None = None) -> None:
-    """Write images of `shape` [N, C, H, W] as a grid, a .npy or a folder, by the suffix. Only a grid is held whole."""
+def save(
+    blocks: Iterable[Tensor],
+    shape: tuple[int, int, int, int],
+    path: Path,
+    columns: int | None = None,
+    names: Iterator[str] | None = None,
+) -> None:
+    """Write images of `shape` [N, C, H, W] as a grid, a .npy or a folder, by the suffix. Only a grid is held whole.
+
+    In a folder they are numbered, unless `names` gives their paths inside it.
+    """
     (count, channels, height, width), suffix = shape, path.suffix.lower()
     check_room(shape, path)
     with files.writing(path):
@@ -75,5 +84,7 @@ def save(blocks: Iterable[Tensor], shape: tuple[int, int, int, int], path: Path,
         raise FileExistsError(f"{path} is not an empty folder, and new samples would mix with what it holds")
     path.mkdir(exist_ok=True)
     for number, pixels in enumerate(image for block in blocks for image in to_bytes(block)):
-        with files.writing(name := path / f"{number:0{len(str(count - 1))}}.png"):
-            to_picture(pixels).save(name)
+        with files.writing(name := path / (next(names) if names else f"{number:0{len(str(count - 1))}}.png")):
+            name.parent.mkdir(parents=True, exist_ok=True)
+            with name.open("xb") as picture:
+                to_picture(pixels).save(picture, "png")
