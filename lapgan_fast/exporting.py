@@ -34,7 +34,7 @@ def export(
     """
     source, target = Run(runs.folder_of(run)), Path(out).expanduser()
     config = source.read()[0]
-    outputs.check(target, [source.folder] if target.suffix.lower() != ".onnx" else [], [source.folder])
+    outputs.check(target, run_folders=[source.folder])
     chosen = source.sampled_weights(config, weights)
     if untrained := [index for index in range(len(config.levels)) if index not in chosen]:
         raise ValueError(f"level {untrained[0]} of {source.folder} is not trained yet; run the training command again")

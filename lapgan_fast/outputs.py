@@ -17,7 +17,7 @@ _OWNED = {
 }
 _RUN_SUBFOLDERS = ("grids", "tensorboard")
 # The loader never reads these from a folder, so they do not change its data.
-_NEVER_DATA = (".npy", ".html")
+_NEVER_DATA = (".npy", ".html", ".onnx")
 
 
 def check(out: Path, inputs: Iterable[str | os.PathLike[str] | None] = (), run_folders: Iterable[Path] = ()) -> None:

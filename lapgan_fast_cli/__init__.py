@@ -71,7 +71,7 @@ def train(
         str | None, Argument(help="A folder, an archive, an array, or digits, cifar10 or stl10. A run knows its own.")
     ] = None,
     preset: Annotated[
-        str | None, Option(help="default, large, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")
+        str | None, Option(help="default, large, fine-tune, cifar10-paper, stl10-paper, lsun-paper, gan or dcgan.")
     ] = None,
     init: Annotated[str | None, Option(metavar="RUN", help="Start from this run's weights, or from `shipped`.")] = None,
     minutes: Annotated[float | None, Option(help="The time for the whole run; 10 by default.")] = None,

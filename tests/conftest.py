@@ -55,6 +55,15 @@ def _emulate_cuda(monkeypatch):
     monkeypatch.setattr(cuda_stage, "launch_sums", lambda *arguments: _core.run_sums_on_host(*arguments[:5], 4))
 
 
+@pytest.fixture
+def few_programs(monkeypatch):
+    """Larger tiles for Triton's interpreter, whose time goes by programs and not by their size."""
+    if not backends.why_missing("triton") and backends.interpreting():
+        monkeypatch.setattr("lapgan_fast.parzen.gpu_rows._ROW_TILE", 2**15)
+        monkeypatch.setattr("lapgan_fast.parzen.gpu_scan._CODE_ROWS", 2**10)
+        monkeypatch.setattr("lapgan_fast.pyramid.triton_step._TILE", 2**11)
+
+
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS, "triton", "cuda"])
 def backend(request, monkeypatch):
     """Runs a test on each back end and instruction set, with new tensors on the device that it needs."""
@@ -67,11 +76,8 @@ def backend(request, monkeypatch):
         _emulate_cuda(monkeypatch)
     if reason := backends.why_missing(name):
         pytest.skip(reason)
-    if name == "triton" and backends.interpreting():  # The interpreter's time goes by programs, not by their size.
-        monkeypatch.setattr("lapgan_fast.parzen.gpu_rows._ROW_TILE", 2**15)
-        monkeypatch.setattr("lapgan_fast.parzen.gpu_scan._CODE_ROWS", 2**10)
-        monkeypatch.setattr("lapgan_fast.pyramid.triton_step._TILE", 2**11)
     if name == "triton":  # Small planes then go in strips too, while the cuda back end takes them row by row.
+        request.getfixturevalue("few_programs")
         monkeypatch.setattr("lapgan_fast.pyramid.triton_step._ENOUGH_PROGRAMS", 1)
         monkeypatch.setattr("lapgan_fast.parzen.gpu._LEAST_SCREENED_JOB", 0)
     with ExitStack() as stack:

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from lapgan_fast import files, image_output, outputs, runs, terminal
+from lapgan_fast.data import loader
+from lapgan_fast.data.arrays import Hints
+from lapgan_fast.data.sources import Wanted
 from lapgan_fast.evaluation import comparison, report
 from lapgan_fast.evaluation.explanation import explain
 from lapgan_fast.evaluation.report import Gallery, Part, Table
 from lapgan_fast.training.trainer import train
 
 DEFAULT_MINUTES = 60.0
-_STRIPS = 8
+_SIDE, _STRIPS = 32, 8
 
 
 class Model(NamedTuple):
@@ -86,6 +89,8 @@ def paper(
     page, folders = out / "report.html", {name: out / model.folder for name, model in MODELS.items()}
     outputs.check(out / "scores.json", [data, config])
     outputs.check(page, [data, config])
+    if not loader.find_splits(data, Wanted((_SIDE, _SIDE)), Hints(), labelled=True).classes:
+        raise ValueError(f"two of the four models need classes, and {data} has none")
     each = (
         None
         if minutes is None and steps is not None
@@ -95,7 +100,7 @@ def paper(
         terminal.note(f"{name}, in {folders[name]}")
         options: dict[str, Any] = {"minutes": each, "steps": steps, "config": config, "device": device}
         options |= {} if model.conditional else {"conditional": False}
-        train(data, folders[name], model.preset, size=32, **options)
+        train(data, folders[name], model.preset, size=_SIDE, **options)
 
     found = comparison.evaluate(folders, data, z_scored=True, device=device, **scoring)
     assert found is not None

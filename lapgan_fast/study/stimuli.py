@@ -81,6 +81,8 @@ def prepare(
     images = {REAL: test.spread(count).tensor()} | {
         _name(subject): torch.cat([*subject.samples(count)]) for subject in subjects
     }
+    if found.crop != found.images.test.shape[1:] or any(subject.size != found.crop for subject in subjects):
+        terminal.note("The sizes differ, so all images are centre-cropped to {}x{}".format(*found.crop))
     folder.mkdir(parents=True, exist_ok=True)
     store.create(identity, {name: _encoded(some, found.crop) for name, some in images.items()})
     return store

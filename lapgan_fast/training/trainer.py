@@ -115,10 +115,9 @@ def train(
         validator = None
         if world.rank == 0:
             validator = Validator(run, resolved, chosen, loaded.train, validation, world.device, generator)
+        round_steps = rounds.steps_of_a_round(resolved, len(validation), world.device)
         with torch.enable_grad():
-            rounds.train_in_rounds(
-                loops, allotment, world, validator, rounds.steps_of_a_round(resolved, len(validation))
-            )
+            rounds.train_in_rounds(loops, allotment, world, validator, round_steps)
 
         if validator is not None:
             monitor.plot_progress(run, resolved.level_sizes)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lapgan_fast import nets, runs, terminal
-from lapgan_fast.cascade import Level, derived_seed, net_spec
+from lapgan_fast.cascade import derived_seed, net_spec
 from lapgan_fast.config import DISCRIMINATOR_SETTINGS, GENERATOR_SETTINGS, Config, Inheritance, Layers
 from lapgan_fast.nets.spec import Spec
 from lapgan_fast.runs import Progress, Run, Weights
 from lapgan_fast.training.randomness import seed_default
+
+_IN_A_LEVEL = "generator."  # what comes before the names of a generator's tensors
 
 
 def name_of(run: str | os.PathLike[str]) -> str:
@@ -39,8 +41,8 @@ class Parent:
 
     @property
     def preset(self) -> str:
-        """A packed run has no discriminator, and the small one of `default` catches up far sooner than a large one."""
-        return "default" if self.config.preset == "large" and self._is_packed else self.config.preset
+        """A packed run has no discriminators, and new ones need settings that let them catch up."""
+        return "fine-tune" if self.config.preset in ("default", "large") and self._is_packed else self.config.preset
 
     def inherited(self, layers: Layers) -> Layers:
         """Under the parent's own preset a level keeps all its settings, and under another only its generator's."""
@@ -70,6 +72,12 @@ class Parent:
                 raise ValueError(f"level {index} must keep its generator's shape to start from {self.name}: {was}")
         return found
 
+    def _adapted(self, weights: Weights, index: int, build: nets.Factory, spec: Spec, config: Config) -> Weights:
+        """A net of our level `index` for the new run. A user's own net may have changed since, so it is checked."""
+        as_it_was = build(replace(spec, classes=len(self.config.classes)))
+        runs.load_weights(as_it_was, weights, self.run.checkpoint(index))
+        return _with_classes(weights, build, spec, self.config.classes, config.classes)
+
     def seed_checkpoints(
         self, run: Run, config: Config, factories: tuple[nets.Factory | None, nets.Factory | None]
     ) -> None:
@@ -79,19 +87,24 @@ class Parent:
             if run.checkpoint(index).exists():
                 continue
             seed_default(torch.device("cpu"), derived_seed(config.seed, index))
-            level, settings = Level(config, index, factories[0]), config.levels[index]
-            build = nets.find(nets.GENERATORS, settings.generator, level.spec, factories[0])
-            own = {key.removeprefix("generator."): value for key, value in generators[old].items()}
-            moved = _with_classes(own, build, level.spec, self.config.classes, config.classes)
-            tensors = {f"current.generator.{key}": value for key, value in moved.items()}
-            tensors |= {f"current.{key}": own[key].float() for key in ("mean", "deviation")}
+            settings = config.levels[index]
+            spec = net_spec(config, index, settings.generator_width)
+            build = nets.find(nets.GENERATORS, settings.generator, spec, factories[0])
+            own = {
+                key.removeprefix(_IN_A_LEVEL): value
+                for key, value in generators[old].items()
+                if key.startswith(_IN_A_LEVEL)
+            }
+            moved = self._adapted(own, old, build, spec, config)
+            tensors = {f"current.{_IN_A_LEVEL}{key}": value for key, value in moved.items()}
+            tensors |= {f"current.{key}": generators[old][key].float() for key in ("mean", "deviation")}
 
             discriminator = self.run.restore(old)[0].get("discriminator")
             shapes = [some.model_dump(include=DISCRIMINATOR_SETTINGS) for some in (settings, self.config.levels[old])]
             if discriminator and shapes[0] == shapes[1]:
                 spec = net_spec(config, index, settings.discriminator_width)
                 build = nets.find(nets.DISCRIMINATORS, settings.discriminator, spec, factories[1])
-                moved = _with_classes(discriminator, build, spec, self.config.classes, config.classes)
+                moved = self._adapted(discriminator, old, build, spec, config)
                 tensors |= {f"discriminator.{key}": value for key, value in moved.items()}
             run.save(index, tensors, Progress())
         new = [size for index, size in enumerate(config.level_sizes) if index not in matches]

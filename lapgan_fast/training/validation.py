@@ -56,7 +56,7 @@ class Validator:
         device: torch.device,
         generator: nets.Factory | None,
     ) -> None:
-        self._run, self._config, self._levels = run, config, levels
+        self.run, self.config, self._levels = run, config, levels
         self._device, self._generator = device, generator
         self._score = ValidationScore(train, validation, config.crop, device)
         self._images = f"{train.fingerprint()} {validation.fingerprint()}"
@@ -68,7 +68,7 @@ class Validator:
             return "Validation score: none yet"
         last, kept = self.history[-1], [entry for entry in self.history if entry.kept]
         text = f"Validation score {_number(last.score)} (real images {last.floor:.1f}; lower is better)"
-        if kept and not last.kept and not self._config.picks_by_parzen:
+        if kept and not last.kept and not self.config.picks_by_parzen:
             text += f"; sampling keeps the weights that scored {_number(kept[-1].score)}"
         return text
 
@@ -76,31 +76,31 @@ class Validator:
         # A user's own net may draw from the default generator, and must not make the score depend on it.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            return self._score.of(runs.assemble(self._run, self._config, weights, self._generator).to(self._device))
+            return self._score.of(runs.assemble(self.run, self.config, weights, self._generator).to(self._device))
 
     def _best(self) -> Best | None:
         """With its score on the present images. None if there is no whole cascade to beat."""
-        best = self._run.read_best()
-        if best is None or len(best.weights) < len(self._config.levels):
+        best = self.run.read_best()
+        if best is None or len(best.weights) < len(self.config.levels):
             return None
         if best.images != self._images:
             best = Best(best.weights, self._score_of(best.weights), self._images)
-            self._run.save_best(best)
+            self.run.save_best(best)
         return best
 
     def update(self) -> None:
         """Score the checkpoints, unless a level has none or they have been scored."""
-        run, indices = self._run, range(len(self._config.levels))
+        run, indices = self.run, range(len(self.config.levels))
         if not all(run.checkpoint(index).exists() for index in indices):
             return
         progress = [run.progress(index) for index in indices]
         steps, best = [level.step for level in progress], self._best()
-        has_its_best = best is not None or self._config.picks_by_parzen
+        has_its_best = best is not None or self.config.picks_by_parzen
         if not any(steps) or (has_its_best and self.history and self.history[-1].steps == steps):
             return
-        weights = run.sampled_weights(self._config) | {index: run.last_weights(index) for index in self._levels}
+        weights = run.sampled_weights(self.config) | {index: run.last_weights(index) for index in self._levels}
         score, lowest = self._score_of(weights), math.inf if best is None else best.lowest_score
-        kept = math.isfinite(score) and score <= lowest * (1 + _CLEARLY_WORSE) and not self._config.picks_by_parzen
+        kept = math.isfinite(score) and score <= lowest * (1 + _CLEARLY_WORSE) and not self.config.picks_by_parzen
         if kept:
             run.save_best(Best(weights, min(score, lowest), self._images))
         seconds, rounded = max(level.seconds for level in progress), round(score, 4) if math.isfinite(score) else None

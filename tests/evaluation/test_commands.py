@@ -172,7 +172,7 @@ def test_ctrl_c_stops_a_long_scan():
         process.kill()
 
 
-def test_info_checks_every_back_end(cli):
+def test_info_checks_every_back_end(cli, few_programs):
     text = cli("info", "--check")
     assert f"instruction set: {lf.backends.instruction_set()}" in text and "check cpu (baseline): agrees" in text
     assert lf.backends.why_missing("triton") or "check triton: agrees" in text

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import parzen_truth
 import pytest
 import torch
 from lapgan_fast.kernels import launch
@@ -84,7 +85,9 @@ def parzen_calls(monkeypatch):
     for method, dimensions in [(Method.PROJECTED, 256), (Method.DENSE, 83), (Method.DIRECT, 3), (Method.QUANTISED, 40)]:
         force(monkeypatch, method, width=96)
         x, y = torch.rand(16, dimensions), torch.rand(32, dimensions, requires_grad=True)
-        lf.parzen_log_prob(x, y, 0.5).sum().backward()
+        (values := lf.parzen_log_prob(x, y, 0.5)).sum().backward()
+        # Without a GPU, the other tests take larger tiles than these, the real ones.
+        parzen_truth.assert_within_contract(values.detach(), x, y.detach(), 0.5)
         lf.Parzen(y, prepare=False).leave_one_out(0.5, log_weights=torch.rand(32))
         lf.parzen_log_prob(x.double(), y.double(), 0.5)
         for dtype in (torch.uint8, torch.bfloat16, torch.float16) if method == Method.PROJECTED else ():

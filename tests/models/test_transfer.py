@@ -9,6 +9,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import lapgan_fast as lf
+from lapgan_fast.cascade import Level
 from lapgan_fast.config import Layers, presets
 from lapgan_fast.data.manifest import Manifest
 from lapgan_fast.runs import Run
@@ -73,7 +74,7 @@ def test_every_net_takes_other_classes(preset, old, new):
         for names in (old, new)
     ]
     for index in range(len(configs[0].levels)):
-        before, after = (transfer.Level(config, index).eval() for config in configs)
+        before, after = (Level(config, index).eval() for config in configs)
         moved = transfer._with_classes(before.generator.state_dict(), type(after.generator), after.spec, old, new)
         after.generator.load_state_dict(moved)
         inputs = (before.noise(2), None if before.spec.coarsest else torch.rand(2, 3, 8, 8))
