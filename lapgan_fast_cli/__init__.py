@@ -196,13 +196,14 @@ def paper(
     config: Annotated[Path | None, Option(help="A TOML file of settings for all four models.")] = None,
     samples: Annotated[int | None, Option(min=1, help="Of each model, for the likelihoods; 50,000 by default.")] = None,
     test: Annotated[int | None, Option(min=1, help="Test images: 10,000, and 1,000 for the multi-scale score.")] = None,
+    encoder: Annotated[str | None, Option(help="Adds the scores on features, as for evaluate.")] = None,
     fid28: Annotated[bool, Option("--fid-28", help="Also give FID-28, which needs the fid extra.")] = False,
     device: Device = None,
 ) -> None:
     """Train the paper's GAN and LAPGANs and a conditional DCGAN, and write one report of them."""
     from lapgan_fast.commands.paper import paper
 
-    paper(data, out, minutes, steps, config, device, samples=samples, test=test, fid28=fid28)
+    paper(data, out, minutes, steps, config, device, samples=samples, test=test, encoder=encoder, fid28=fid28)
 
 
 @app.command()

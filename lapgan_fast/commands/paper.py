@@ -50,7 +50,9 @@ def _likelihoods(scores: dict[str, Any]) -> Table:
         "Parzen log-likelihoods of test images, in nats, with their deviation over the images. Higher is better. "
         "Pixels are z-scored at each position, which is the scale that the paper's figures appear to have.",
         "The paper gives its two models different estimators, and the multi-scale one is handed the true coarser "
-        "images. So compare down a column, and beside the controls. All images here are cropped to 28x28.",
+        "images. So compare down a column, and beside the controls.",
+        "All images here are cropped to 28x28. A likelihood grows with the number of pixels, and the paper's figures "
+        "may be of 32x32, so they are only a guide.",
     ]
     return Table("The paper's table", ["", "flat", "multi-scale", "the paper, on CIFAR-10"], rows, paragraphs)
 

@@ -75,7 +75,8 @@ def load_with_classes(
     if (insist or len(splits) > 1) and prefer not in splits:
         raise ValueError(f"{_name(source)} has images for {' and '.join(splits)}, but none for {prefer}")
     images = splits[prefer] if len(splits) > 1 else next(iter(splits.values()))
-    _say(source, f"{_described(images, len(images))}{f', its {prefer} split' if len(splits) > 1 else ''}")
+    scaled = " once scaled" if wanted.described and set(images.sizes_in_source()) != {images.shape[1:]} else ""
+    _say(source, f"{_described(images, len(images))}{scaled}{f', its {prefer} split' if len(splits) > 1 else ''}")
     return images, found.classes
 
 
