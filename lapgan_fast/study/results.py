@@ -71,7 +71,7 @@ def _participants(answers: list[Answer]) -> report.Table:
 def _shares(answers: list[Answer]) -> list[report.Part]:
     if not answers:
         return []
-    header, cells = ["share", "95% interval", "participants", "answers"], shares.by_source_and_duration(answers)
+    header, cells = ["share", "95% interval", "people", "answers"], shares.by_source_and_duration(answers)
     overall = [[source, *_cells(share)] for source, share in shares.by_source(answers).items()]
     timed = [[source, str(time), *_cells(share)] for (source, time), share in cells.items()]
     meaning = (

@@ -24,7 +24,7 @@ def rows(backend, monkeypatch):
     [
         (lambda parzen, x: parzen.log_prob(x, 0.05), "screen", 56, 61),
         (lambda parzen, x: parzen.log_prob(x, 20), "dense", 58, 64),
-        (lambda parzen, x: parzen.sweep(x, [0.04, 0.05]), "screen", 65, 70),
+        (lambda parzen, x: parzen.sweep(x, [0.04, 0.05]), "screen", 66, 71),  # with the copy to a GPU
         (lambda parzen, x: parzen.nearest(x, 2), "screen", 78, 80),
     ],
     ids=["a narrow window", "a wide one", "a sweep", "nearest"],

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-from lapgan_fast.pyramid import cuda_stage, stages, tables, triton_step
+from lapgan_fast.pyramid import cuda_stage, stages, tables
 
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 
@@ -86,8 +86,8 @@ def test_each_pixel_counts_once_in_the_loss(small_tiles, options, masked):
 @pytest.mark.parametrize("shape", [(1, 2, 256, 256), (2, 1, 131, 250), (1, 1, 260, 300)], ids=str)
 def test_tiles_of_the_real_size(slow_backend, shape, monkeypatch):
     if slow_backend:  # The largest level goes to Triton's interpreter, whose time goes by programs.
-        monkeypatch.setattr(triton_step, "_TILE", 2**15)
-        monkeypatch.setattr(triton_step, "_ENOUGH_PROGRAMS", 1)
+        monkeypatch.setattr("lapgan_fast.pyramid.triton_step._TILE", 2**15)
+        monkeypatch.setattr("lapgan_fast.pyramid.triton_step._ENOUGH_PROGRAMS", 1)
     pred, target = torch.rand(2, *shape)
     agrees(lambda x: lf.laplacian_pyramid(x), pred)
     agrees(lambda pred, target: lf.laplacian_loss(pred, target, norm="l2", reduction="none"), pred, target)
