@@ -19,6 +19,9 @@ from lapgan_fast.parzen import reference, tuning
 
 LEVELS = {32: 3, 256: 5, 1024: 5}
 
+# A GPU's allocator keeps freed memory, so the CPU's must too.
+pytestmark = pytest.mark.usefixtures("recycled_memory")
+
 
 @pytest.fixture
 def timed(compare: Any, benchmark: Any) -> Iterator[Callable[..., None]]:

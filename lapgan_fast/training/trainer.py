@@ -97,8 +97,8 @@ def train(
         if world.rank == 0:
             origin = run_data.origin(data, hints) | _ancestry(run, parent)
             stack.enter_context(folder.claimed(run, resolved, origin, manifest, chosen, retrain))
-            if parent is not None and not retrain:
-                parent.seed_checkpoints(run, resolved, (generator, discriminator))
+            if parent is not None:
+                parent.seed_checkpoints(run, resolved, (generator, discriminator), afresh=chosen if retrain else ())
         world.wait()
 
         ours, team = world.assign(chosen)

@@ -79,10 +79,15 @@ class Parent:
         return _with_classes(weights, build, spec, self.config.classes, config.classes)
 
     def seed_checkpoints(
-        self, run: Run, config: Config, factories: tuple[nets.Factory | None, nets.Factory | None]
+        self,
+        run: Run,
+        config: Config,
+        factories: tuple[nets.Factory | None, nets.Factory | None],
+        afresh: Sequence[int],
     ) -> None:
-        """Write our weights as step 0 of each level that fits and has no checkpoint yet."""
-        generators, matches = self.run.sampled_weights(self.config), self.matches(config)
+        """Write our weights as step 0 of each level that fits, has no checkpoint yet, and is not to start afresh."""
+        generators = self.run.sampled_weights(self.config)
+        matches = {index: old for index, old in self.matches(config).items() if index not in afresh}
         for index, old in matches.items():
             if run.checkpoint(index).exists():
                 continue

@@ -53,6 +53,12 @@ def test_a_larger_size_adds_levels_and_keeps_the_old(trained, shapes, tmp_path, 
         assert_close(weights(child, index), weights(lf.load(trained), index))
 
 
+def test_one_level_can_start_afresh_beside_the_parents_others(trained, shapes, tmp_path):
+    child = lf.train(shapes, tmp_path, init=trained, levels=[0], retrain=True, **STILL)
+    assert_close(weights(child, 1), weights(lf.load(trained), 1))
+    assert child.level(0).generator.layers[-1].weight.abs().max() < 1e-9  # An untrained refiner only enlarges.
+
+
 def test_classes_keep_their_weights_by_name(trained, shapes, tmp_path):
     labels = np.array(["green", "red", "wet blue"])[np.arange(120) % 3]
     child, parent = lf.train((shapes[0], labels), tmp_path, init=trained, **STILL), lf.load(trained)
