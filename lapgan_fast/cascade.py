@@ -32,6 +32,11 @@ def net_spec(config: Config, index: int, width: int) -> Spec:
     return Spec(index, coarsest, config.channels, size, len(config.classes), width, noise_shape, depth, saturated)
 
 
+def real_pyramid(config: Config, images: Tensor) -> list[Tensor]:
+    """Real images [B, C, H, W], centre-cropped, at each level's size from fine to coarse."""
+    return gaussian_pyramid(centre_crop(images, config.crop), sizes=config.sizes, filter=config.filter)
+
+
 class Level(nn.Module):
     """A generator between pixels in [0, 1] and the standardised values that nets work on."""
 
@@ -126,9 +131,7 @@ class Cascade(nn.Module):
 
     def pyramid(self, images: Tensor) -> list[Tensor]:
         """Real images, centre-cropped, at each level's size."""
-        return gaussian_pyramid(
-            centre_crop(images, self.config.crop), sizes=self.config.sizes, filter=self.config.filter
-        )
+        return real_pyramid(self.config, images)
 
     def forward(self, noises: Sequence[Tensor], labels: Tensor | None, coarse: Tensor | None = None) -> list[Tensor]:
         """The images of levels 0 to len(noises) - 1, grown from `coarse` or from nothing. Not clamped."""

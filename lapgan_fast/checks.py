@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from lapgan_fast import dispatch
+from lapgan_fast import dispatch, torch_private
 
 
 def require(condition: Tensor, message: str, *, wait: bool = True) -> None:
@@ -16,17 +16,17 @@ def require(condition: Tensor, message: str, *, wait: bool = True) -> None:
     if dispatch.transforming():
         dispatch.untraced(_require_of_all)(condition, message, wait)
     elif is_compiling() or not dispatch.has_memory([condition]) or not (wait or condition.is_cpu):
-        torch._assert_async(condition, message)
+        torch_private.assert_async(condition, message)
     elif not condition:
         raise ValueError(message)
 
 
 def _require_of_all(condition: Tensor, message: str, wait: bool) -> None:
     """Under vmap there is a condition for each member of the batch."""
-    with torch._C._DisableFuncTorch():
+    with torch_private.without_func_transforms():
         condition = torch.func.debug_unwrap(condition).all()
         if not (wait or condition.is_cpu):
-            torch._assert_async(condition, message)
+            torch_private.assert_async(condition, message)
         elif not condition:
             raise ValueError(message)
 

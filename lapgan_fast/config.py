@@ -112,7 +112,7 @@ class Config(Settings, frozen=True):
     def _consistent(self) -> "Config":
         if not SMALLEST_SIDE <= min(self.crop) <= max(self.crop) <= LARGEST_SIDE:
             sides = f"{SMALLEST_SIDE} to {LARGEST_SIDE}"
-            raise ValueError(f"images are {self.crop[0]}x{self.crop[1]}, but sides must be {sides}; set --size")
+            raise ValueError(f"images are {self.crop[0]}x{self.crop[1]}, but sides must be {sides}; set `size=`")
         if self.crop[0] > self.size[0] or self.crop[1] > self.size[1]:
             raise ValueError(f"a crop of {self.crop} does not fit in a size of {self.size}")
         if len(self.levels) != len(self.level_sizes) or len(self.classes) != len(self.class_counts):

@@ -7,17 +7,14 @@ from dataclasses import is_dataclass
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.autograd import forward_ad, profiler
+from torch.autograd import profiler
 from torch.compiler import is_compiling
+
+from lapgan_fast import torch_private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-# Looked up once, because every call asks them.
-_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_transforms_active = torch._C._are_functorch_transforms_active
-# `autograd.grad(is_grads_batched=True)` has a vmap of its own, which only torch's built-in ops support.
-batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
 
 _library = torch.library.Library("lapgan_fast", "DEF")
 
@@ -44,7 +41,7 @@ def register(
 
 def transforming() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is under way."""
-    return _transforms_active() or forward_ad._current_level >= 0
+    return torch_private.are_func_transforms_active() or torch_private.is_forward_mode_active()
 
 
 def untraced(function: F) -> F:
@@ -59,10 +56,10 @@ def is_plain(*tensors: Any) -> bool:
 
 def has_memory(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the tensors' memory holds their values, with nothing tracing the call."""
-    if _dispatch_modes() or _is_tracing():
+    if torch_private.dispatch_mode_count() or torch_private.is_jit_tracing():
         return False
     for tensor in tensors:
-        if type(tensor) not in _ORDINARY or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
+        if type(tensor) not in _ORDINARY or tensor.is_meta or tensor.is_neg() or torch_private.is_zero_tensor(tensor):
             return False
     return True
 
@@ -76,7 +73,7 @@ def wants_gradient(tensors: Sequence[torch.Tensor | None]) -> bool:
 
 def refuse_forward_mode() -> None:
     """A registered op has no forward derivative, and torch would silently take it for zero."""
-    if forward_ad._current_level >= 0:
+    if torch_private.is_forward_mode_active():
         raise NotImplementedError("forward-mode differentiation cannot pass through this lapgan_fast op")
 
 
@@ -85,7 +82,7 @@ def without_autocast(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if not torch._C._is_any_autocast_enabled():
+        if not torch_private.is_any_autocast_enabled():
             return function(*arguments, **keywords)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             return function(*arguments, **keywords)
@@ -99,7 +96,7 @@ def profiled(function: F, name: str | None = None) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if is_compiling() or not profiler._is_profiler_enabled:
+        if is_compiling() or not torch_private.is_profiling():
             return function(*arguments, **keywords)
         with profiler.record_function(name):
             return function(*arguments, **keywords)

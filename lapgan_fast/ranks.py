@@ -74,7 +74,7 @@ class World:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[World]:
+def process_group(device: torch.device) -> Iterator[World]:
     """The processes that torchrun started, or this one alone. A GPU with no index is the local rank's."""
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if device.type == "cuda" and device.index is None:

@@ -103,7 +103,7 @@ def for_resuming(run: Run, config: Config, found: Found, accept_changes: bool) -
     if changes and not accept_changes:
         raise ValueError(
             f"the training images have changed since {run.folder} was trained ({changes}); "
-            f"undo that, go on with the data as it now is with --accept-data, or, {run.way_on()}"
+            f"undo that, go on with the data as it now is with `accept_data=True`, or, {run.way_on()}"
         )
     data = Data.split(found, trained_on)
     return data, Manifest.of(found, np.concatenate([trained_on, data.train.hashes]), complete)
@@ -134,8 +134,8 @@ def _learnt_by(run: Run, config: Config, found: Found) -> np.ndarray:
     if "test" not in own and (old is None or not old.recognises(new)):
         raise ValueError(
             f"the data has no test split of its own and differs from what {run.folder} was trained on, so the images "
-            "held out now may have been training images. If only this version reads it differently, run the training "
-            "command once with --accept-data"
+            "held out now may have been training images. If only this version reads it differently, resume its "
+            "training once with `accept_data=True`"
         )
     if old is not None:
         return np.concatenate([old.trained_on, old.edited_since(new)])

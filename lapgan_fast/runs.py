@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -143,7 +142,7 @@ class Run:
 
     def way_on(self) -> str:
         """For a message that refuses to change this run."""
-        return f"to build on its weights, train into a new folder with --init {shlex.quote(str(self.folder))}"
+        return f"to build on its weights, train into a new folder with `init={str(self.folder)!r}`"
 
     def is_packed(self, index: int) -> bool:
         """Whether a level's checkpoint has only what sampling needs."""

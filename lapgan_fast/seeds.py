@@ -46,7 +46,7 @@ def read(config: Config, source: Path, hints: Hints, most: int | None, start: Si
     if not config.sizes:
         raise ValueError("this model has one level, so there is nothing to refine")
     if start is not None and start not in config.sizes:
-        raise ValueError(f"--start must be one of {', '.join(map(_text, config.sizes))}, not {_text(start)}")
+        raise ValueError(f"`start=` must be one of {', '.join(map(_text, config.sizes))}, not {_text(start)}")
     wanted = Wanted(config.size, config.channels, keep=config.sizes, described=True)
     images, classes = loader.load_with_classes(source, wanted, hints, prefer="test")
     images = images.subset(np.arange(len(images))[:most])

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from lapgan_fast_cli import messages
+
 app = typer.Typer(
     help="Train, sample and evaluate Laplacian-pyramid GANs, and score any model's samples.",
     no_args_is_help=True,
@@ -18,12 +20,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-EXTRAS = {
-    "mlxtend": "demo", "lmdb": "lsun", "pyarrow": "parquet",
-    "timm": "fid", "transformers": "fid", "huggingface_hub": "fid", "torch_fidelity": "fid",
-    "flask": "study", "waitress": "study", "tensorboard": "tensorboard", "onnx": "export", "onnxscript": "export",
-}  # fmt: skip
 
 Run = Annotated[Path | None, Argument(help="A run folder. By default, the shipped CIFAR-10 model.")]
 Last = Annotated[bool, Option("--last", help="Take the last weights, not the best by the validation score.")]
@@ -297,7 +293,7 @@ def parzen(
     from lapgan_fast.commands.parzen import parzen
 
     paths = {"samples": samples, "queries": queries} | ({"validation": validation} if validation else {})
-    hints = {role: _hints(layout, query_range, "--query-range") for role in paths} | {
+    hints = {role: _hints(layout, query_range, "query_range") for role in paths} | {
         "samples": _hints(layout, pixel_range)
     }
     parzen(paths, sigma, _size(size), hints, as_json, out, device)
@@ -320,7 +316,7 @@ def study(
     """Serve the real-or-generated test on 127.0.0.1."""
     from lapgan_fast.commands.study import serve
 
-    hints = _hints(layout, pixel_range), _hints(layout, sample_range, "--sample-range")
+    hints = _hints(layout, pixel_range), _hints(layout, sample_range, "sample_range")
     serve(sources, data, out, port, trials, _size(size), *hints)
 
 
@@ -343,7 +339,9 @@ def info(check: Annotated[bool, Option("--check", help="Compare each back end wi
 def _one_line(message: object) -> str:
     from lapgan_fast.terminal import printable
 
-    return printable(" ".join(str(message).split("\n")))
+    group: Any = typer.main.get_command(app)
+    options = {name for command in group.commands.values() for parameter in command.params for name in parameter.opts}
+    return printable(messages.with_options(str(message), options).replace("\n", " "))
 
 
 def main() -> None:
@@ -353,6 +351,6 @@ def main() -> None:
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"Error: {_one_line(error)}")
     except ModuleNotFoundError as error:
-        if (extra := EXTRAS.get((error.name or "").split(".")[0])) is None:
+        if (extra := messages.EXTRAS.get((error.name or "").split(".")[0])) is None:
             raise
         sys.exit(f'Error: this needs the {extra} extra; in the repository, run: pip install -e ".[{extra}]"')

@@ -89,7 +89,7 @@ def _estimator(sets: _Sets, world: ranks.World, many_passes: bool) -> Parzen:
         values = sets.tensor(samples, share)
     else:
         ours = samples.subset(np.arange(share.start, share.stop))
-        values = inputs.joined(sets.tensor(ours, part) for part in terminal.track(list(ours.parts()), "Reading"))
+        values = inputs.concatenated(sets.tensor(ours, part) for part in terminal.track(list(ours.parts()), "Reading"))
     if world.device.type == "cuda" and values.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(world.device)[0]:
         values = values.to(world.device)
     prepare = many_passes and len(values) <= _MOST_PREPARED
@@ -146,7 +146,7 @@ def parzen(
         outputs.check(out, paths.values())
     sets = _load(paths, size, hints)
     tuning, held, chosen_on = _tuning_rows(sets) if sigma is None else (None, np.arange(0), "given")
-    with ranks.joined(runs.default_device(device_name)) as world:
+    with ranks.process_group(runs.default_device(device_name)) as world:
         found = _log_likelihoods(sets, sigma, tuning, world)
     if (spoiled := found.values.isnan().nonzero()).numel():
         raise ValueError(f"row {int(spoiled[0])} of {paths['queries']} has a value that is not finite")

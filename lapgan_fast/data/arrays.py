@@ -32,7 +32,7 @@ class Hints:
 
     layout: str | None = None
     pixel_range: tuple[float, float] | None = None
-    range_option: str = "--pixel-range"  # for messages
+    range_argument: str = "pixel_range"  # how the caller names `pixel_range`, for messages
 
     def __post_init__(self) -> None:
         if self.layout is not None and self.layout not in LAYOUTS:
@@ -58,7 +58,7 @@ def channels_last(array: np.ndarray, layout: str | None, name: str) -> np.ndarra
     if not fitting:
         raise ValueError(f"{name} has shape {list(array.shape)}, with no axis of 1, 3 or 4 channels")
     if len(fitting) > 1:
-        raise ValueError(f"{name} has shape {list(array.shape)}, which is NHWC or NCHW; say which with --layout")
+        raise ValueError(f"{name} has shape {list(array.shape)}, which is NHWC or NCHW; say which with `layout=`")
     return array.transpose(LAYOUTS[fitting[0]])
 
 
@@ -79,7 +79,7 @@ def value_range(array: np.ndarray, hints: Hints, name: str, whole: bool = True) 
     if array.dtype.kind in "ui" and 0 <= low <= high <= 255 and (high != 1 or not whole):
         return 0, 255
     found = f"{name} has {array.dtype} values from {low:g} to {high:g}"
-    raise ValueError(f"{found}; say which are black and white, as in {hints.range_option} -1 1")
+    raise ValueError(f"{found}; say which are black and white, as in `{hints.range_argument}=(-1, 1)`")
 
 
 def numbered(labels: dict[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:

@@ -76,7 +76,7 @@ def _rows(file_name: str, content: bytes) -> Rows | None:
 def _label(value: Any) -> int | str | None:
     """One spelling for 3, "3" and 3.0. A missing label is empty, or -1 as in Hugging Face's data sets."""
     if isinstance(value, (list, dict)):
-        raise ValueError(f"a label must be one integer or name, not {value}; use --unconditional to ignore them")
+        raise ValueError(f"a label must be one integer or name, not {value}; use `conditional=False` to ignore them")
     text = "" if value is None else str(value).strip()
     whole = text.removesuffix(".0")
     if whole.removeprefix("-").isdecimal():

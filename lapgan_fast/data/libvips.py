@@ -105,7 +105,7 @@ def _in_eight_bits(image: Any, pixel_range: Range | None) -> Any:
     opaque = _WHITE.get(image.format, 1)
     if pixel_range is None and image.format != "ushort" and not 0 <= image.min() <= image.max() <= opaque:
         found = f"its values run from {image.min():g} to {image.max():g}"
-        raise ValueError(f"{found}; say which are black and white with --pixel-range")
+        raise ValueError(f"{found}; say which are black and white with `pixel_range=`")
     black, white = pixel_range or (0, opaque)
     colours = image.bands - image.hasalpha()
     gains = [255 / (white - black)] * colours + [255 / opaque] * image.hasalpha()

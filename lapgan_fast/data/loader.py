@@ -56,7 +56,7 @@ def _with_whole_labels(images: Images, split: str) -> Images:
         return replace(images, labels=None)
     names = terminal.some_of(images.subset(np.flatnonzero(lacking)).names(), 3)
     warnings.warn(
-        f"left out {lacking.sum():,} image(s) with no label, which --unconditional uses: {names}", stacklevel=2
+        f"left out {lacking.sum():,} image(s) with no label, which `conditional=False` uses: {names}", stacklevel=2
     )
     return images.subset(np.flatnonzero(~lacking))
 

@@ -52,7 +52,7 @@ class Wanted:
             return self.size, self.channels
         common, channels = shape()
         if self.exact and not self.size and not common:
-            raise ValueError("the images have different sizes; give one with --size")
+            raise ValueError("the images have different sizes; give one with `size=`")
         native = common if common and (self.exact or max(common) <= LARGEST_SIDE) else USUAL_SIZE
         return common if common in self.keep else self.size or native, self.channels or channels
 

@@ -71,8 +71,8 @@ def evaluate(
     alone, and the others return None.
     """
     device = runs.default_device(device)
-    with ranks.joined(device) if all_ranks else nullcontext(ranks.World(0, 1, device)) as world:
-        hints = Hints(layout, pixel_range), Hints(layout, sample_range, "--sample-range")
+    with ranks.process_group(device) if all_ranks else nullcontext(ranks.World(0, 1, device)) as world:
+        hints = Hints(layout, pixel_range), Hints(layout, sample_range, "sample_range")
         reading = Reading((size, size) if isinstance(size, int) else size, *hints, world.device, seed, generator)
         found = lineup.assemble(lineup.named_sources(sources), data, reading)
         chosen = counts.choose(found, samples, test, draws, fid_samples, fld_train)
@@ -127,7 +127,7 @@ def _encoding(found: Lineup, weights: str | None, side: int | None, fid28: bool,
                 f"{stored[0]} holds features; give features as the data too, or the encoder that made them"
             )
         if side is not None:
-            raise ValueError("--encoder-size needs an encoder")
+            raise ValueError("`encoder_size=` needs an encoder")
         return None
     return Encoding(encoders.FeatureNetwork(weights, side, world.device), found.crop, fid28, world)
 

@@ -62,10 +62,10 @@ def choose(
     if draws > MOST_DRAWS or scored * draws > MOST_DRAWS_IN_ALL:
         raise ValueError(
             f"{draws:,} draws for each of {scored:,} test images are over the limit of {MOST_DRAWS:,} for "
-            f"each and {MOST_DRAWS_IN_ALL:,} in all; lower --draws or --test"
+            f"each and {MOST_DRAWS_IN_ALL:,} in all; lower `draws=` or `test=`"
         )
     # The samples are kept as float32, in a temporary file.
     limits.require_disk(4 * samples * values, Path(tempfile.gettempdir()), f"{samples:,} samples")
     if counts.encoded_samples > MOST_ENCODED:
-        raise ValueError(f"at most {MOST_ENCODED:,} samples can be encoded; lower --fid-samples")
+        raise ValueError(f"at most {MOST_ENCODED:,} samples can be encoded; lower `fid_samples=`")
     return counts

@@ -121,8 +121,8 @@ def _summary(scores: dict[str, Any], lead: Score | None) -> Text:
     paragraphs = [f"The real data is {data['name']} ({splits} {kind}).", *scores["notes"], *_verdicts(rows, lead)]
     if not _first(rows, "fid"):
         paragraphs.append(
-            "These scores see only pixels. To judge what the images show, add --encoder dinov2, which gives the "
-            "Fréchet distance, precision, recall and FLD."
+            "These scores see only pixels. To judge what the images show, add an encoder such as dinov2, which "
+            "gives the Fréchet distance, precision, recall and FLD."
         )
     return Text("Summary", paragraphs)
 

@@ -18,7 +18,7 @@ from lapgan_fast.evaluation.encoders import FeatureNetwork
 from lapgan_fast.evaluation.likelihood import flat_on_any_scale, multiscale_on_any_scale
 from lapgan_fast.evaluation.memorisation import Memorisation, memorisation
 from lapgan_fast.evaluation.subjects import ImageSubject, LayeredSubject, Pyramid
-from lapgan_fast.parzen.inputs import joined
+from lapgan_fast.parzen.inputs import concatenated
 
 _CHUNK_VALUES = 2**26
 _GRID_IMAGES, _GRID_COLUMNS = 48, 8
@@ -87,7 +87,7 @@ class ImageJudge:
         def refine(index: int, coarse: Tensor) -> Tensor:
             return units.apply(subject.refine(index, units.undo(coarse, index + 1)), index)
 
-        coarse = joined(units.apply(block, -1) for block in subject.coarse_samples(counts.samples))
+        coarse = concatenated(units.apply(block, -1) for block in subject.coarse_samples(counts.samples))
         # Each of these images costs a pass through the generators for every draw, so fewer choose the sigmas.
         validation = units.apply(self._real(self.data.validation, counts.validation // 5, pyramid.sizes[0]))
         test = units.apply(self._real(self.data.test, counts.multiscale_test, pyramid.sizes[0]))
@@ -115,7 +115,7 @@ class ImageJudge:
     def _flat(self, subject: ImageSubject) -> dict[str, Any]:
         counts, units = self.counts, self._flat_units
         blocks = terminal.track_rows(subject.samples(counts.samples), f"Sampling {subject.name}", counts.samples)
-        samples = joined(units.apply(centre_crop(block, self.crop)) for block in blocks)
+        samples = concatenated(units.apply(centre_crop(block, self.crop)) for block in blocks)
         validation = units.apply(self._real(self.data.validation, counts.validation))
         test = units.apply(self._real(self.data.test, counts.test))
         return flat_on_any_scale(samples, validation, test).summary() | {"samples": len(samples)}

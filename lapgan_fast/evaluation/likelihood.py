@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapgan_fast.cascade import Cascade, Level, LevelSampler
+from lapgan_fast.cascade import Level, LevelSampler, real_pyramid
 from lapgan_fast.data.images import Images
 from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.conditional import log_density, squared_distances
@@ -49,7 +49,7 @@ class Likelihood:
 def flat_likelihood(samples: Samples, validation: Array, test: Array) -> Likelihood:
     """The log-density of test images under Gaussians around the samples, for pixels in [0, 1], also if given uint8."""
     sets = {"validation": inputs.tensor(validation, "validation"), "test": inputs.tensor(test, "test")}
-    (samples, validation, test), white = on_one_scale({"samples": inputs.joined(samples), **sets})
+    (samples, validation, test), white = on_one_scale({"samples": inputs.concatenated(samples), **sets})
     found = flat_on_any_scale(samples, validation, test)
     return Likelihood(found.values + math.prod(test.shape[1:]) * math.log(white), (found.sigmas[0] / white,))
 
@@ -123,7 +123,7 @@ def multiscale_likelihood(
     floats. `sigmas`, fine to coarse, replaces their choice on the validation images.
     """
     return multiscale_on_any_scale(
-        unit_images(inputs.joined(coarse_samples), "coarse_samples"),
+        unit_images(inputs.concatenated(coarse_samples), "coarse_samples"),
         lambda level, coarse: unit_images(refine(level, coarse), "the result of refine"),
         unit_images(validation, "validation"),
         unit_images(test, "test"),
@@ -182,12 +182,10 @@ def drawing(level: Level, source: torch.Generator) -> Callable[[Tensor | int], T
 
 def level_score(level: Level, validation: Images) -> float:
     """A quick validation likelihood of one level alone, to compare its checkpoints by. The noise is always the same."""
-    cascade, index, draw = (
-        Cascade(level.config, [level]),
-        level.spec.level,
-        drawing(level, torch.Generator().manual_seed(0)),
-    )
-    real = cascade.pyramid(validation.spread(256 if level.spec.coarsest else 32).tensor(device=cascade.device))
+    index = level.spec.level
+    draw = drawing(level, torch.Generator().manual_seed(0))
+    some = validation.spread(256 if level.spec.coarsest else 32)
+    real = real_pyramid(level.config, some.tensor(device=level.mean.device))
     if level.spec.coarsest:
         samples = torch.cat([draw(256) for _ in range(8)])
         return flat_on_any_scale(samples, real[index], real[index]).values.mean().item()

@@ -78,7 +78,7 @@ def assemble(sources: dict[str, Any], data: Any, reading: Reading) -> Lineup:
     folders = {name: folder for name, source in sources.items() if (folder := run_folder(source))}
     subjects = [_subject(name, source, folders.get(name), reading) for name, source in sources.items()]
     if data is None and not folders:
-        raise ValueError("give the real data that the samples are to be compared with, as in --data cifar10")
+        raise ValueError("give the real data that the samples are to be compared with, as in `data='cifar10'`")
     if real_features := find_features(data):
         return _with_features(subjects, real_features, _name_of(data))
 
@@ -148,7 +148,7 @@ def _crop_alike(lineup: Lineup, real_size: Size) -> None:
         # A run is known to make crops of the data, however small.
         shares = [min(ours, real) / max(ours, real) for ours, real in zip(subject.size, real_size)]
         if isinstance(subject, StoredImages) and min(shares) < LEAST_CROP_SHARE:
-            raise ValueError(f"the sizes differ too much to crop alike ({found}); scale the samples with --size")
+            raise ValueError(f"the sizes differ too much to crop alike ({found}); scale the samples with `size=`")
     if len(set(sizes.values())) > 1:
         lineup.notes.append(
             "The sizes differ ({}), so all images are centre-cropped to {}x{}.".format(found, *lineup.crop)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lapgan_fast import torch_private
 from lapgan_fast.nets import default, native
 
 NATIVE_NETS = (
@@ -23,7 +24,7 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
     if device.type == "cuda":
         with torch.cuda.device(device):  # torch answers for the current GPU.
             return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch_private.cpu_has_bfloat16()
 
 
 def runs_natively(net: nn.Module) -> bool:

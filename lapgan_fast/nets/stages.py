@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lapgan_fast import _core
+from lapgan_fast import _core, torch_private
 
 KINDS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear, nn.BatchNorm2d, nn.LeakyReLU)
 # Each stage's fields of StageTensors are the convolution's two and the norm's five. The first four get gradients.
@@ -49,7 +49,8 @@ def describe(layer: Any) -> _Convolution | _Norm | float:
         return layer.negative_slope
     if type(layer) is nn.BatchNorm2d:
         return _Norm(layer.num_features, layer.training, layer.eps, layer.momentum)
-    shape, has_bias = layer._parameters["weight"].shape, layer._parameters["bias"] is not None
+    parameters: dict[str, Any] = torch_private.own_parameters(layer)
+    shape, has_bias = parameters["weight"].shape, parameters["bias"] is not None
     if type(layer) is nn.Linear:
         return _Convolution(False, (*shape, 1, 1), has_bias)
     unusual = (layer.groups, layer.dilation, layer.output_padding, layer.padding_mode) != (1, (1, 1), (0, 0), "zeros")
@@ -57,8 +58,9 @@ def describe(layer: Any) -> _Convolution | _Norm | float:
 
 
 def tensors_of(layer: nn.Module) -> list[Tensor]:
-    """In the order of StageTensors, which is also torch's. Reading them as attributes would take ten times as long."""
-    return [tensor for tensor in (*layer._parameters.values(), *layer._buffers.values()) if tensor is not None]
+    """In the order of StageTensors, which is also torch's."""
+    parameters, buffers = torch_private.own_parameters(layer), torch_private.own_buffers(layer)
+    return [tensor for tensor in (*parameters.values(), *buffers.values()) if tensor is not None]
 
 
 @dataclass

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from lapgan_fast import dispatch
+from lapgan_fast import dispatch, torch_private
 from lapgan_fast.parzen import engine, guessing, moments
 from lapgan_fast.parzen.engine import Sums
 from lapgan_fast.parzen.moments import Inputs
@@ -130,7 +130,7 @@ class _Gradient(torch.autograd.Function):
         _state, _needed, *needs = ctx.needs_input_grad
         needed = [name for name, need in zip(_INDEXING, needs) if need]
         results = {name: torch.zeros_like(inputs[name], dtype=torch.float64) for name in needed}
-        with torch._C._DisableFuncTorch(), torch.no_grad():
+        with torch_private.without_func_transforms(), torch.no_grad():
             pieces = list(moments.listed_pairs(ctx.state.sums))
         for i, j in pieces:
             pairs = {"query": i, "sample": j}

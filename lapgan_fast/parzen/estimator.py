@@ -67,7 +67,7 @@ class Parzen:
     ) -> None:
         self._columns = inputs.Columns()
         borrowed, samples = inputs.is_one_array(samples), self._columns.noted(samples)
-        self.samples = inputs.copied(samples) if copy and borrowed else inputs.joined(samples)  # type: ignore[arg-type]
+        self.samples = inputs.copied(samples) if copy and borrowed else inputs.concatenated(samples)  # type: ignore[arg-type]
         self.device = self.samples.device if device is None else _indexed(device)
         if self.samples.device != self.device and not self.samples.is_cpu:
             self.samples = self.samples.to(self.device)

@@ -127,12 +127,12 @@ def copied(samples: ArrayLike) -> Tensor:
     """A memory map may exceed memory, so its copy goes to a temporary file."""
     values = tensor(samples, "samples")
     if isinstance(samples, np.memmap):
-        return joined(iter(values.split(max(1, _CHUNK_VALUES // math.prod(values.shape[1:])))))
+        return concatenated(iter(values.split(max(1, _CHUNK_VALUES // math.prod(values.shape[1:])))))
     return values.clone()
 
 
 @dispatch.without_autocast
-def joined(samples: ArrayLike | Iterable[ArrayLike]) -> Tensor:
+def concatenated(samples: ArrayLike | Iterable[ArrayLike]) -> Tensor:
     """Chunks become one array: in memory if they are a list of tensors, and else in a temporary file."""
     if is_one_array(samples):
         return tensor(samples, "samples")  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from lapgan_fast import dispatch
+from lapgan_fast import dispatch, torch_private
 from lapgan_fast.parzen import planner
 from lapgan_fast.parzen.backend import backend_for
 from lapgan_fast.parzen.facts import Facts
@@ -83,7 +83,7 @@ def _form(samples: SampleSet) -> tuple[Any, ...]:
 
 def _place(samples: SampleSet) -> tuple[Any, ...]:
     values = samples.values
-    return values.data_ptr(), values.stride(), None if values.is_inference() else values._version
+    return values.data_ptr(), values.stride(), None if values.is_inference() else torch_private.version(values)
 
 
 def _checksums(samples: SampleSet, keys: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from lapgan_fast import dispatch
+from lapgan_fast import dispatch, torch_private
 from lapgan_fast.backends import choice
 from lapgan_fast.pyramid import reference
 from lapgan_fast.pyramid.dtypes import real_type
@@ -116,7 +116,7 @@ def loss_gradients(
         pred = inputs[0].view_as(inputs[0]).requires_grad_()  # a node of its own, even if the target depends on it
         loss = composed_loss(loss_recipe, forced, [pred, *inputs[1:]], recipe.weights)
         (result,) = torch.autograd.grad(loss, pred, gradient, create_graph=True)
-    elif gradient.requires_grad or dispatch.transforming() or dispatch.batched_by_autograd(gradient):
+    elif gradient.requires_grad or dispatch.transforming() or torch_private.is_batched_by_autograd(gradient):
         ones = torch.ones((), dtype=gradient.dtype, device=gradient.device)
         (result,) = _compute(recipe, forced, [*slopes, ones])
         result = result * gradient.reshape(-1, *[1] * (result.ndim - 1))
@@ -131,7 +131,7 @@ def _gradients(ctx: Any, gradients: Sequence[Tensor], needed: Sequence[bool]) ->
         return loss_gradients(ctx.recipe, ctx.forced, ctx.saved_tensors, gradients[0], needed)
     recipe = ctx.recipe._replace(adjoints=ctx.recipe.adjoints + 1)
     program, slots = recipe.program(), list(gradients)
-    if any(map(dispatch.batched_by_autograd, gradients)):
+    if any(map(torch_private.is_batched_by_autograd, gradients)):
         slots += reference.run(recipe, gradients)[0]
     elif any(need and slot >= program.inputs for need, slot in zip(needed, program.results)):
         slots += run(recipe, ctx.forced, gradients)
@@ -159,7 +159,10 @@ class _Transformable(_Differentiable):
     @staticmethod
     def forward(recipe: Recipe, forced: str, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         # A missing tangent can arrive as a tensor of zeros that has no memory.
-        real = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) if x._is_zerotensor() else x for x in tensors]
+        real = [
+            torch.zeros(x.shape, dtype=x.dtype, device=x.device) if torch_private.is_zero_tensor(x) else x
+            for x in tensors
+        ]
         return tuple(_compute(recipe, forced, real))
 
     @staticmethod

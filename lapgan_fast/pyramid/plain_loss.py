@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapgan_fast import dispatch
+from lapgan_fast import dispatch, torch_private
 from lapgan_fast.pyramid import autograd, execute
 from lapgan_fast.pyramid.execute import Executable
 from lapgan_fast.pyramid.layout import Place, Spec, bind
@@ -61,7 +61,7 @@ class _Function(torch.autograd.Function):
     @dispatch.profiled_as("pyramid_backward")
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         plain, (buffer, *inputs), (_, pred_needs, target_needs) = ctx.plain, ctx.saved_tensors, ctx.needs_input_grad
-        if torch.is_grad_enabled() or not dispatch.is_plain(gradient) or dispatch.batched_by_autograd(gradient):
+        if torch.is_grad_enabled() or not dispatch.is_plain(gradient) or torch_private.is_batched_by_autograd(gradient):
             saved, needed = [*plain.unpacked(buffer), *inputs], (pred_needs, target_needs)
             return None, *autograd.loss_gradients(plain.recipe, plain.forced, saved, gradient, needed)
         (result,) = plain.backward([buffer], gradient.contiguous())

@@ -72,7 +72,7 @@ def prepare(
     if (stored := store.identity()) is not None:
         # A study keeps its own images. So on its runs' own data it goes on, even if we now read that differently.
         if stored != identity and not (_is_own_data(sources, data, hints) and json.loads(stored)[1:] == digests):
-            raise ValueError(f"{folder} holds a study of other weights or data; choose a new folder with --out")
+            raise ValueError(f"{folder} holds a study of other weights or data; choose a new folder with `out=`")
         return store
 
     count = min(IMAGES_PER_SOURCE, len(test), *(subject.count or len(test) for subject in subjects))

@@ -24,7 +24,7 @@ class Batch(NamedTuple):
         return Batch._make(None if values is None else values[:count] for values in self)
 
     @staticmethod
-    def joined(one: "Batch", other: "Batch") -> "Batch":
+    def concatenated(one: "Batch", other: "Batch") -> "Batch":
         return Batch._make(None if a is None or b is None else torch.cat([a, b]) for a, b in zip(one, other))
 
 

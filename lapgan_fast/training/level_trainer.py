@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from lapgan_fast import nets
+from lapgan_fast import nets, torch_private
 from lapgan_fast.cascade import Level, derived_seed, net_spec
 from lapgan_fast.config import Config
 from lapgan_fast.nets import precision
@@ -101,7 +101,7 @@ class LevelTrainer:
         if self.settings.schedule == "paper":
             with torch.no_grad():
                 generated = others[0]._replace(images=self._generate(others[0]))
-            on_real, on_generated = self._discriminate(self._augmented(Batch.joined(real, generated))).chunk(2)
+            on_real, on_generated = self._discriminate(self._augmented(Batch.concatenated(real, generated))).chunk(2)
         else:
             target = self._generator_targets(real)
             images = self._generate(target)
@@ -134,7 +134,7 @@ class LevelTrainer:
         if not self._draws_twice(len(batch.images)):
             return batch
         half = batch.first(len(batch.images) // 2)
-        return Batch.joined(half, half)
+        return Batch.concatenated(half, half)
 
     def _distance(self, generated: Tensor, real: Tensor) -> Tensor:
         """The L1 distance alone is least for a G that ignores its noise. An energy score also rewards spread."""
@@ -172,7 +172,7 @@ class LevelTrainer:
     def _discriminate_each(self, real: Batch, generated: Batch) -> Sequence[Tensor]:
         """In separate passes, so that a norm never mixes their statistics. Native layers do both in one call."""
         if self._native[self.discriminator] and len(real.images) == len(generated.images):
-            both = Batch.joined(self._augmented(real), self._augmented(generated))
+            both = Batch.concatenated(self._augmented(real), self._augmented(generated))
             return self._call(self.discriminator, both, batches=2).chunk(2)
         return [self._discriminate(self._augmented(batch)) for batch in (real, generated)]
 
@@ -193,7 +193,7 @@ class LevelTrainer:
     def update_average(self, step: int) -> None:
         if self.average is not None:
             # Early on the average is short, or it would remember the untrained weights.
-            torch._foreach_lerp_(*self._averaged, 1 - min(self.settings.average, step / (step + 10)))
+            torch_private.lerp_each_(*self._averaged, 1 - min(self.settings.average, step / (step + 10)))
 
     @functools.cached_property
     def _averaged(self) -> tuple[list[Tensor], list[Tensor]]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lapgan_fast import limits, nets
+from lapgan_fast import limits, nets, torch_private
 from lapgan_fast.cascade import net_spec
 from lapgan_fast.config import Config
 from lapgan_fast.nets.precision import uses_bfloat16
@@ -20,7 +20,7 @@ def _held_bytes(net: nn.Module, *inputs: Tensor | None) -> int:
     held: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> Tensor:
-        base = tensor if tensor._base is None else tensor._base
+        base = torch_private.base(tensor)
         if not isinstance(base, nn.Parameter):
             held[id(base)] = base
         return tensor

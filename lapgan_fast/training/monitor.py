@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lapgan_fast import files, image_output
-from lapgan_fast.cascade import Cascade, Level, LevelSampler
+from lapgan_fast.cascade import Cascade, Level, LevelSampler, real_pyramid
 from lapgan_fast.data.images import Images
 from lapgan_fast.runs import Progress, Run
 from lapgan_fast.training import validation as scores
@@ -57,10 +57,12 @@ class Monitor:
 
     def draw(self, level: Level, validation: Images, step: int) -> None:
         """The level from fixed noise; for a refiner, as columns of real coarse, generated and real."""
-        cascade, some = Cascade(level.config, [level]), validation.spread(24 if max(level.spec.size) <= 64 else 8)
-        real, labels = cascade.pyramid(some.tensor(device=cascade.device)), some.label_tensor(device=cascade.device)
-        if labels is None and cascade.classes:
-            labels = torch.arange(len(some), device=cascade.device) % len(cascade.classes)
+        device, classes = level.mean.device, level.config.classes
+        some = validation.spread(24 if max(level.spec.size) <= 64 else 8)
+        real = real_pyramid(level.config, some.tensor(device=device))
+        labels = some.label_tensor(device=device)
+        if labels is None and classes:
+            labels = torch.arange(len(some), device=device) % len(classes)
         coarse: Tensor | None = None if level.spec.coarsest else real[self.index + 1]
         made = LevelSampler(level)(level.noise(len(some), torch.Generator().manual_seed(0)), coarse, labels)
         shown = made if coarse is None else image_output.side_by_side([coarse, made, real[self.index]]).flatten(0, 1)

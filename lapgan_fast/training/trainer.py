@@ -65,7 +65,7 @@ def train(
     if not all(budget is None or 0 < budget < math.inf for budget in (minutes, steps)):
         raise ValueError(f"minutes and steps must be positive, not {minutes if steps is None else steps}")
     if retrain and levels is None:
-        raise ValueError("retrain needs the levels to start afresh, as in --level 0")
+        raise ValueError("retrain needs the levels to start afresh, as in `levels=[0]`")
     for role, net in (("generator", generator), ("discriminator", discriminator)):
         if isinstance(net, torch.nn.Module):
             raise TypeError(f"{role} must be a function from a Spec to a module, since each level needs its own")
@@ -82,7 +82,7 @@ def train(
     elif data is None:
         raise ValueError(f"give the data to train on: a folder, an archive, an array, or {', '.join(loader.NAMES)}")
 
-    with ranks.joined(runs.default_device(device)) as world, ExitStack() as stack:
+    with ranks.process_group(runs.default_device(device)) as world, ExitStack() as stack:
         loaded, resolved, manifest = _load(
             run, old, parent, layers, data, hints, accept_data, levels if retrain else ()
         )
@@ -143,12 +143,12 @@ def _parent(run: Run, init: str | os.PathLike[str] | None, is_resumed: bool) -> 
     if init is None:
         return None
     if runs.folder_of(init).expanduser().resolve() == run.folder.resolve():
-        raise ValueError("a run cannot start from itself; leave --init out to resume it, or choose a new folder")
+        raise ValueError("a run cannot start from itself; leave `init=` out to resume it, or choose a new folder")
     if not is_resumed:
         return Parent(init)
     config, recorded = run.read()
     if recorded.get("init") != transfer.name_of(init):
-        raise ValueError(f"{run.folder} exists and did not start from {init}; leave --init out, or choose a new folder")
+        raise ValueError(f"{run.folder} did not start from {init}; leave `init=` out, or choose a new folder")
     return Parent(init) if not any(run.progress(index).step for index in range(len(config.levels))) else None
 
 

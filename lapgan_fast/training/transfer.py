@@ -61,7 +61,7 @@ class Parent:
             raise ValueError(f"a run that starts from {self.name} must keep its channels and pixels settings")
         if not found:
             theirs, our_sizes = (_sizes(some.level_sizes) for some in (config, self.config))
-            raise ValueError(f"no level of {self.name} ({our_sizes}) fits one of the new run ({theirs}); change --size")
+            raise ValueError(f"no level of {self.name} ({our_sizes}) fits the new run ({theirs}); change `size=`")
         for index, old in found.items():
             before, after = (
                 level.model_dump(include=GENERATOR_SETTINGS)

@@ -162,7 +162,7 @@ def test_datasets():
     for dataset in (torch.utils.data.TensorDataset(floats, torch.from_numpy(LABELS)), pairs):
         assert_holds(load(dataset).train, IMAGES, LABELS)
     signed = torch.utils.data.TensorDataset(2 * floats - 1)
-    with pytest.raises(ValueError, match=r"item 0.*--pixel-range"):
+    with pytest.raises(ValueError, match=r"item 0.*`pixel_range=`"):
         load(signed)
     assert np.array_equal(load(signed, Hints(pixel_range=(-1, 1))).train.pixels, IMAGES)
 

@@ -176,7 +176,7 @@ def test_a_pixel_range_applies_to_files(tmp_path, name):
     cv2.imwrite(str(tmp_path / name), np.rint(black + expected[..., ::-1] / 255 * (white - black)).astype(dtype))
     assert np.array_equal(loaded(tmp_path, pixel_range=(black, white)), expected)
     if "signed" in name:
-        with pytest.raises(ValueError, match=r"signed.tif .*values run from -929.*--pixel-range"):
+        with pytest.raises(ValueError, match=r"signed.tif .*values run from -929.*`pixel_range=`"):
             loaded(tmp_path)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import operator
 import threading
 import weakref
 from types import SimpleNamespace
@@ -63,14 +62,14 @@ def distributed(monkeypatch):
 def test_each_rank_takes_its_own_gpu(cuda, distributed):
     with FakeTensorMode(), mock.patch.object(torch, "empty", return_value=SimpleNamespace(device="cuda:0")):
         device = runs.default_device("cuda")
-    with ranks.joined(device) as world:
+    with ranks.process_group(device) as world:
         assert world.device == torch.device("cuda", 1) and cuda.current == 1
     assert cuda.current == 0
     distributed.destroy_process_group.assert_called_once()
 
 
 def test_a_rank_that_fails_does_not_wait_for_the_others(cuda, distributed):
-    with pytest.raises(FloatingPointError), ranks.joined(torch.device("cuda")):
+    with pytest.raises(FloatingPointError), ranks.process_group(torch.device("cuda")):
         raise FloatingPointError
     distributed.init_process_group.assert_called_once()
     distributed.destroy_process_group.assert_not_called()
@@ -149,12 +148,3 @@ def test_a_call_allocates_and_launches_on_its_tensors_gpu(cuda, monkeypatch):
     monkeypatch.setattr(torch_private, "current_gpu", torch.cuda.current_device)
     for gpu in (0, 1):
         assert execute._on_gpu(gpu, lambda *_: cuda.current)([]) == gpu and cuda.current == 0
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["_int_mm", "_C._dynamo.guards._empty_strided_cpu", "_C._dynamo.guards._empty_strided_cuda"]
-    + ["_C._cuda_getDevice", "_C._cuda_getCurrentRawStream"] * torch.backends.cuda.is_built(),
-)
-def test_torch_still_has_the_private_parts_that_we_use(name):
-    assert callable(operator.attrgetter(name)(torch))

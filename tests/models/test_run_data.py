@@ -40,7 +40,7 @@ def test_changed_files_are_named_and_trained_images_are_never_held_out(photos, t
     lf.train(photos, run := tmp_path / "run", steps=1, **SMALL)
     trained_on = set(reds(evaluated_on(run).train))
     CHANGES[change](photos)
-    with pytest.raises(ValueError, match=rf"\({change.replace('grid', 'b/grid')}\).*--accept-data"):
+    with pytest.raises(ValueError, match=rf"\({change.replace('grid', 'b/grid')}\).*`accept_data=True`"):
         lf.train(photos, run, steps=2, **SMALL)
     for _ in range(2):
         data = evaluated_on(run)
@@ -105,7 +105,7 @@ def test_a_released_run_whose_data_now_reads_differently_has_a_way_on(photos, tm
     for path in photos.glob("a/*"):  # as if a colour profile were now applied
         Image.eval(Image.open(path), lambda value: value + 30).save(path)
     for call in (lambda: lf.train(photos, run, steps=2, **SMALL), lambda: lf.evaluate(run)):
-        with pytest.raises(ValueError, match=r"this version reads it differently.*--accept-data"):
+        with pytest.raises(ValueError, match=r"this version reads it differently.*`accept_data=True`"):
             call()
     lf.train(photos, run, steps=2, accept_data=True, **SMALL)
     assert evaluated_on(run).test.names() == held_out
