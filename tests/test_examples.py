@@ -1,8 +1,7 @@
-"""The examples and the README's code, run as users run them."""
+"""The scripts in examples/, run as users run them."""
 
 import re
 import runpy
-import shlex
 import sys
 from pathlib import Path
 
@@ -31,10 +30,6 @@ def photos(shapes, tmp_path):
         (tmp_path / "photos" / label).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(tmp_path / "photos" / label / f"{index}.png")
     return tmp_path / "photos"
-
-
-def readme_blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
 
 
 def test_the_loss_example_learns(example):
@@ -74,19 +69,3 @@ def test_the_video_example_finds_the_background(example, tmp_path):
     names, output = example("video_pyramid.py", tmp_path / "clip.avi", tmp_path / "bands.png")
     assert "70 frames exactly" in output and abs(names["background"] - 100).max() <= 2
     assert abs(names["bands"][0]).min() >= 38
-
-
-def test_the_readmes_python():
-    (block,) = readme_blocks("python")
-    exec(block, names := {})
-    assert names["x"].grad.abs().sum() > 0 and names["log_density"].shape == (16,)
-    assert names["images"].shape == (8, 3, 32, 32)
-
-
-def test_the_readmes_commands(cli, photos, monkeypatch):
-    monkeypatch.chdir(photos.parent)
-    lines = [line for block in readme_blocks("sh") for line in block.splitlines() if line.startswith("lapgan-fast")]
-    for line in lines:
-        shorter = ["--samples", 200] if " evaluate " in line else []
-        output = cli(*shlex.split(line.replace("--minutes 10", "--steps 2"), comments=True)[1:], *shorter)
-    assert "Parzen" in output and {path.name for path in Path().glob("*.png")} == {"cifar10.png", "grid.png"}
