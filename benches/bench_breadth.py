@@ -1,11 +1,10 @@
-"""Every public function and command beside its best peer or its floor, at sizes that nothing was tuned on.
+"""Every public function beside its best peer or its floor, at sizes that nothing was tuned on.
 
 Each runs on a small input, a large one, and ten times the large one, with its peak memory.
 """
 
 import functools
-import subprocess
-import sys
+import runpy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 import parzen_peers
 import pyramid_peers
 import pytest
+import score_peers
 import torch
 from race import Job, peak_bytes
 from torch import Tensor
@@ -27,6 +27,9 @@ from lapgan_fast import image_output
 SIZES = ("small", "large", "ten times")
 Jobs = dict[str, Job]
 SIGMA = 0.06
+
+
+pytestmark = pytest.mark.usefixtures("recycled_memory")
 
 
 def counted(size: str, small: int, large: int) -> int:
@@ -86,32 +89,59 @@ def parzen(op: str, size: str) -> Jobs:
     return {"ours": ours, **peers}
 
 
-def score(op: str, size: str) -> Jobs:
-    if op in ("frechet_distance", "kernel_distance"):
-        from torchmetrics.image import fid, kid
+def stored_parzen(op: str, size: str) -> Jobs:
+    y, folder = images(counted(size, 900, 4000)).flatten(1), tempfile.TemporaryDirectory()
+    estimator, count = lf.Parzen(y, copy=True), len(y) // 4
 
-        a, b = torch.rand(2, counted(size, 60, 400), 768).double()
-        if op == "kernel_distance":
-            return {"ours": lambda: lf.kernel_distance(a, b), "torchmetrics": lambda: kid.poly_mmd(a, b)}
+    def file(name: str) -> Path:
+        return Path(folder.name, name)
+
+    if op == "Parzen.sample":
         return {
-            "ours": lambda: lf.frechet_distance(a, b),
-            "torchmetrics": lambda: fid._compute_fid(a.mean(0), a.T.cov(), b.mean(0), b.T.cov()),
+            "ours": lambda: estimator.sample(count, SIGMA),
+            "torch": lambda: torch.randn(count, y.shape[1]).mul_(SIGMA).add_(y[torch.randint(len(y), (count,))]),
         }
+    if op == "Parzen.save":
+        return {"ours": lambda: estimator.save(file("ours")), "floor: np.save": lambda: np.save(file("rows.npy"), y)}
+    estimator.save(file("ours"))
+    np.save(file("rows.npy"), y)
+    return {"ours": lambda: lf.Parzen.load(file("ours")), "floor: np.load": lambda: np.load(file("rows.npy"))}
+
+
+def feature_score(op: str, size: str) -> Jobs:
+    samples, real, test = torch.rand(3, counted(size, 60, 400), 768)
+    if op == "feature_likelihood":  # Its fit takes 50 steps over all pairs, so these sets are smaller.
+        sets = [rows[: counted(size, 60, 200)] for rows in (samples, real, test)]
+        plain = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "plain_fld.py"))[op]
+        return {"ours": lambda: lf.feature_likelihood(*sets), "torch": lambda: plain(*sets)}
+    from torchmetrics.image.kid import poly_mmd
+
+    # At these sizes, one kernel distance over all pairs is faster than torchmetrics' default of 100 subsets.
+    peer = poly_mmd if op == "kernel_distance" else getattr(score_peers, op)
+    ours = getattr(lf, op)
+    name = "prdc" if op == "precision_recall" else "torchmetrics"
+    return {"ours": lambda: ours(samples, real), name: lambda: peer(samples, real)}
+
+
+def image_score(op: str, size: str) -> Jobs:
     x, real = (images(counted(size, 10, 80), seed, 32) for seed in (0, 1))
     if op == "sliced_wasserstein":
-        projections = np.random.default_rng(0).random((4 * 512, 128 * len(x)), np.float32)
-        return {"ours": lambda: lf.sliced_wasserstein(x, real), "sorting the projections": lambda: np.sort(projections)}
+        pyramids = [lf.laplacian_pyramid(some, 1) for some in (x, real)]
+        return {
+            "ours": lambda: lf.sliced_wasserstein(x, real),
+            "torch and NumPy": lambda: score_peers.sliced_wasserstein(*pyramids),
+        }
     if op == "as_fid28":
         return {"ours": lambda: lf.as_fid28(x), "floor: a copy": x.clone}
     if op == "FeatureNetwork":
         network, few = lf.FeatureNetwork(), images(counted(size, 1, 2), 0, 299)
         return {"ours": lambda: network(few), "floor: the network": lambda: network.model(few)}
-    level, coarse = lf.load().level(0), lf.pyr_down(images(1000, 2, 32), filter="linear")
+    refiner, coarse = lf.load().level(0), lf.pyr_down(images(1000, 2, 32), filter="linear")
     test = x[: counted(size, 2, 4)]
 
     @torch.no_grad()
     def refine(_: int, low: Tensor) -> Tensor:
-        return level(level.noise(len(low)), low, torch.zeros(len(low), dtype=torch.int64)).clamp_(0, 1)
+        return refiner(refiner.noise(len(low)), low, torch.zeros(len(low), dtype=torch.int64)).clamp_(0, 1)
 
     return {
         "ours": lambda: lf.multiscale_likelihood(coarse, refine, test, test, [16], filter="linear", draws=4),
@@ -130,12 +160,24 @@ def model(op: str, size: str) -> Jobs:
     return {"ours": ours} | model_peers.sampling_jobs(cascade, *arguments)
 
 
+def loading(op: str, size: str) -> Jobs:
+    folder = tempfile.TemporaryDirectory()
+    np.save(Path(folder.name, "images.npy"), image_output.to_bytes(images(counted(size, 100, 1500))))
+
+    def with_numpy() -> Tensor:
+        return torch.from_numpy(np.load(Path(folder.name, "images.npy"))).permute(0, 3, 1, 2) / 255
+
+    return {"ours": lambda: lf.load_images(Path(folder.name, "images.npy")), "NumPy": with_numpy}
+
+
 FUNCTIONS: dict[str, Callable[[str, str], Jobs]] = {
     **dict.fromkeys([*bench_pyramid.OPS, "gaussian_pyramid", "laplacian_loss", "blend"], pyramid),
     **dict.fromkeys(["parzen_log_prob", "parzen_sweep", "parzen_mean", "parzen_conditional", "nearest"], parzen),
     **dict.fromkeys(["Parzen.leave_one_out", "Parzen.select_sigma", "flat_likelihood", "memorisation"], parzen),
-    **dict.fromkeys(["frechet_distance", "kernel_distance", "sliced_wasserstein", "as_fid28"], score),
-    **dict.fromkeys(["FeatureNetwork", "multiscale_likelihood"], score),
+    **dict.fromkeys(["Parzen.sample", "Parzen.save", "Parzen.load"], stored_parzen),
+    **dict.fromkeys(["frechet_distance", "kernel_distance", "precision_recall", "feature_likelihood"], feature_score),
+    **dict.fromkeys(["sliced_wasserstein", "as_fid28", "FeatureNetwork", "multiscale_likelihood"], image_score),
+    "load_images": loading,
     **dict.fromkeys(["Cascade.sample", "Cascade.refine", "Cascade.interpolate"], model),
 }
 
@@ -146,56 +188,3 @@ def test_breadth(compare: Any, benchmark: Any, op: str, size: str) -> None:
     jobs = FUNCTIONS[op](op, size)
     compare(jobs, rounds=3)
     benchmark.extra_info["peak_bytes"] = {"ours": peak_bytes(jobs["ours"])}
-
-
-def process(peaks: list[int], *arguments: Any) -> None:
-    """Runs Python, and notes its peak memory. The report goes through a file: a child's rusage starts at ours."""
-    with tempfile.NamedTemporaryFile("r") as report:
-        note = f"open({report.name!r}, 'w').write(open('/proc/self/status').read())"
-        code = f"import atexit; atexit.register(lambda: {note}); {arguments[0]}"
-        command = [sys.executable, "-c", code, *map(str, arguments[1:])]
-        subprocess.run(command, check=True, capture_output=True, cwd=Path(report.name).parent)
-        peaks.append(1024 * int(report.read().split("VmHWM:")[1].split()[0]))
-
-
-COMMAND_LINE = "import lapgan_fast_cli; lapgan_fast_cli.main()"
-
-
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("command", ["train", "sample", "evaluate", "parzen"])
-def test_command(compare: Any, benchmark: Any, command: str, size: str, tmp_path: Path) -> None:
-    """Whole processes, which also time `lf.train`, `lf.load` and `lf.evaluate`. Their floor is importing torch."""
-    count, peaks = counted(size, 100, 1500), list[int]()
-    data, run = tmp_path / "images.npy", tmp_path / "run"
-    np.save(data, image_output.to_bytes(images(count)))
-    np.save(queries := tmp_path / "queries.npy", image_output.to_bytes(images(count // 5, 1)))
-    lf.train(data, run, steps=1)
-    arguments = {
-        "train": [data, "--out", tmp_path / "new", "--steps", count // 100, "--retrain", "--level=0", "--level=1"],
-        "sample": [run, "-n", count, "--out", tmp_path / "samples.npy"],
-        "evaluate": [run, "--samples", count, "--test", count // 100],
-        "parzen": [data, queries],
-    }[command]
-    compare({"ours": lambda: process(peaks, COMMAND_LINE, command, *arguments)}, rounds=1, warm_up=False)
-    benchmark.extra_info["peak_bytes"] = {"ours": max(peaks)}
-
-
-@pytest.fixture(autouse=True)
-def _as_users_run_commands(monkeypatch: pytest.MonkeyPatch) -> None:
-    """With bytecode, or each process would time Python's compiler, and without the huge pages of our races."""
-    torch.empty(1)  # This process reads the setting before it goes.
-    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-
-
-def test_start(compare: Any, benchmark: Any) -> None:
-    """Our import is timed inside its process, since torch's own varies by more than ours takes."""
-    code = "import time, torch; t = time.perf_counter(); import lapgan_fast; print(time.perf_counter() - t)"
-    added = [float(subprocess.check_output([sys.executable, "-P", "-c", code])) for _ in range(5)]
-    jobs = {
-        "ours": functools.partial(process, [], COMMAND_LINE, "--help"),
-        "info": functools.partial(process, [], COMMAND_LINE, "info"),
-        "import torch": functools.partial(process, [], "import torch"),
-    }
-    compare(jobs, rounds=3, warm_up=False)
-    benchmark.extra_info["import_seconds"] = float(np.median(added))

@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 import model_peers as peers
-import numpy as np
 import pytest
 import torch
 from race import Job
@@ -18,18 +17,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lapgan_fast as lf
 from lapgan_fast import runs, terminal
-from lapgan_fast.config import Config, Layers
-from lapgan_fast.data.images import Images
+from lapgan_fast.config import Config
 from lapgan_fast.nets.precision import uses_bfloat16
-from lapgan_fast.ranks import RankGroup
 from lapgan_fast.training import schedule
-from lapgan_fast.training.batches import Store
-from lapgan_fast.training.level_trainer import LevelTrainer
 from lapgan_fast.training.loop import Budget, LevelLoop, Options
 from lapgan_fast.training.signals import Stop
 
 PRESETS = ("default", "cifar10-paper")
 PRODUCT_SIDE = 2048
+WARM_UP_IMAGES = 256  # a multiple of the images that a cascade makes at once
 # name: the preset, the side of the images, and the steps that one job takes at each level
 TRAINING = {
     "default": ("default", 32, 60),
@@ -39,20 +35,9 @@ TRAINING = {
 }
 
 
-def configured(preset: str, side: int = 32, **settings: Any) -> Config:
-    facts = {"classes": [*"0123456789"], "class_counts": [1] * 10, "training_images": 10, "fingerprint": ""}
-    return Layers(preset, None, settings).resolve((3, side, side), **facts)
-
-
-def trainers(config: Config) -> list[LevelTrainer]:
-    pixels = np.random.default_rng(0).integers(0, 256, (10_000, *config.size, 3), dtype=np.uint8)
-    store = Store(Images(pixels, np.arange(len(pixels)) % 10), runs.default_device())
-    return [LevelTrainer(config, index, store, RankGroup()) for index in range(len(config.levels))]
-
-
 def our_steps(config: Config, steps: int) -> Job:
     """Through the trainer's own scheduler, with the log but without checkpoints."""
-    levels, folder = trainers(config), tempfile.TemporaryDirectory()
+    levels, folder = peers.level_trainers(config), tempfile.TemporaryDirectory()
     allotment = schedule.allot(config, range(len(levels)), levels[0].device, torch.get_num_threads())
     options = Options(checkpoint_seconds=math.inf, tensorboard=False)
 
@@ -71,13 +56,13 @@ def our_steps(config: Config, steps: int) -> Job:
 
 def peer_steps(config: Config, steps: int, tuned: bool) -> Job:
     """The levels in turn, each with all threads."""
-    loops = [peers.Trainer(level, tuned) for level in trainers(config)]
+    loops = [peers.Trainer(level, tuned) for level in peers.level_trainers(config)]
     return lambda: [loop.step() for loop in loops for _ in range(steps)]
 
 
 def _serve_one_level(config: Config, index: int, tuned: bool, threads: int, connection: Connection) -> None:
     torch.set_num_threads(threads)
-    loop = peers.Trainer(trainers(config)[index], tuned)
+    loop = peers.Trainer(peers.level_trainers(config)[index], tuned)
     while steps := connection.recv():
         for _ in range(steps):
             loop.step()
@@ -132,7 +117,7 @@ def matrix_products(config: Config, count: int) -> Job:
 @pytest.mark.parametrize("case", TRAINING)
 def test_training(compare: Any, benchmark: Any, case: str) -> None:
     preset, side, steps = TRAINING[case]
-    config = configured(preset, side)
+    config = peers.configured(preset, side)
     with ExitStack() as stack:
         jobs = training_rivals(config, steps)
         for name in ("plain", "tuned") if case == "default" else ():
@@ -143,6 +128,8 @@ def test_training(compare: Any, benchmark: Any, case: str) -> None:
 
 @pytest.mark.parametrize(("preset", "count"), [("default", 50_000), ("cifar10-paper", 1024)])
 def test_sampling(compare: Any, preset: str, count: int) -> None:
-    config = configured(preset)
+    config = peers.configured(preset)
     floor = {"matrix products": matrix_products(config, count)} if preset == "default" else {}
-    compare(sampling_rivals(config, count) | floor, rounds=3, warm_up=False)
+    jobs = sampling_rivals(config, count)
+    jobs["tuned"](count=WARM_UP_IMAGES + count % WARM_UP_IMAGES)  # One block of each size, so compiling is not timed.
+    compare(jobs | floor, rounds=3, warm_up=False)

@@ -1,13 +1,12 @@
 """The scores on features, beside the packages that define them. The features are real embeddings of CIFAR-10."""
 
-import contextlib
-import io
 import runpy
 from pathlib import Path
 from typing import Any
 
 import pytest
 import real_data
+import score_peers
 import torch
 from race import peak_bytes
 from torch import Tensor
@@ -31,20 +30,14 @@ def two_sets(encoder: str, count: int) -> tuple[Tensor, Tensor]:
 
 @pytest.mark.parametrize("name", ["500-dinov2", "10000-dinov2", "10000-inception", "50000-dinov2"])
 def test_precision_recall(compare: Any, benchmark: Any, name: str) -> None:
-    import prdc
-
     samples, real = two_sets(*SETS[name])
-
-    def peer() -> dict[str, float]:
-        with contextlib.redirect_stdout(io.StringIO()):
-            return prdc.compute_prdc(real.numpy(), samples.numpy(), 5)
-
     jobs = {"ours": lambda: lf.precision_recall(samples, real)._asdict()}
     benchmark.extra_info["peak_bytes"] = {"ours": peak_bytes(jobs["ours"])}
     if len(real) > 10_000:  # The peer would need over 30 GB.
         compare(jobs, rounds=1, warm_up=False)
         return
-    results = compare(jobs | {"prdc": peer}, rounds=3, warm_up=False)
+    jobs["prdc"] = lambda: score_peers.precision_recall(samples, real)
+    results = compare(jobs, rounds=3, warm_up=False)
     benchmark.extra_info["difference"] = max(
         abs(value - results["prdc"][key]) for key, value in results["ours"].items()
     )
@@ -63,42 +56,21 @@ def test_feature_likelihood(compare: Any, benchmark: Any, name: str) -> None:
         "torch": lambda: plain["feature_likelihood"](*sets),
         "torch.compile": lambda: plain["feature_likelihood"](*sets, fitted_mixture=compiled),
     }
-    results = compare(jobs, rounds=1 if count > 1000 else 3, warm_up=False)
+    results = compare(jobs, rounds=3, warm_up=False)
     benchmark.extra_info["difference"] = max(abs(a - b) for a, b in zip(results["ours"], results["torch"]))
 
 
 @pytest.mark.parametrize("name", SETS)
 def test_frechet_distance(compare: Any, benchmark: Any, name: str) -> None:
-    from torchmetrics.image.fid import _compute_fid
-
     sets = two_sets(*SETS[name])
-
-    def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
-        """As the metric's own update and compute make them."""
-        rows = rows.double()
-        mean = rows.mean(0)
-        return mean, (rows.T @ rows - len(rows) * mean.outer(mean)) / (len(rows) - 1)
-
-    jobs = {
-        "ours": lambda: lf.frechet_distance(*sets),
-        "torchmetrics": lambda: _compute_fid(*moments(sets[0]), *moments(sets[1])).item(),
-    }
+    jobs = {"ours": lambda: lf.frechet_distance(*sets), "torchmetrics": lambda: score_peers.frechet_distance(*sets)}
     results = compare(jobs, rounds=3, warm_up=False)
     benchmark.extra_info["difference"] = abs(results["ours"] - results["torchmetrics"])
 
 
 @pytest.mark.parametrize("name", SETS)
 def test_kernel_distance(compare: Any, benchmark: Any, name: str) -> None:
-    from torchmetrics.image.kid import poly_mmd
-
     sets = two_sets(*SETS[name])
-
-    def peer() -> float:
-        """Its default is the mean over 100 subsets of 1,000 rows. A smaller set is taken once, whole."""
-        if len(sets[0]) <= 1000:
-            return poly_mmd(*sets).item()
-        subsets = ([rows[torch.randperm(len(rows))[:1000]] for rows in sets] for _ in range(100))
-        return torch.stack([poly_mmd(*pair) for pair in subsets]).mean().item()
-
-    results = compare({"ours": lambda: lf.kernel_distance(*sets), "torchmetrics": peer}, rounds=3, warm_up=False)
+    jobs = {"ours": lambda: lf.kernel_distance(*sets), "torchmetrics": lambda: score_peers.kernel_distance(*sets)}
+    results = compare(jobs, rounds=3, warm_up=False)
     benchmark.extra_info["difference"] = abs(results["ours"] - results["torchmetrics"])

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import bench_models
 import bench_parzen
 import bench_pyramid
+import model_peers
 import parzen_peers
 import real_data
 import torch
@@ -145,12 +146,12 @@ def other_parzen_calls() -> Case:
 def training(preset: str) -> Case:
     settings, steps = ({"batch_size": 4}, 1) if REHEARSAL else ({}, 50)
     return Case(
-        bench_models.training_rivals(bench_models.configured(preset, **settings), steps), lambda _: {"steps": steps}
+        bench_models.training_rivals(model_peers.configured(preset, **settings), steps), lambda _: {"steps": steps}
     )
 
 
 def sampling(preset: str) -> Case:
-    return Case(bench_models.sampling_rivals(bench_models.configured(preset), 1 if REHEARSAL else 50_000), rounds=3)
+    return Case(bench_models.sampling_rivals(model_peers.configured(preset), 1 if REHEARSAL else 50_000), rounds=3)
 
 
 def _pyramids(*cases: tuple[str, str]) -> dict[str, Callable[[], Case]]:

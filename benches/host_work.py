@@ -12,7 +12,7 @@ from lapgan_fast.kernels import launch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lapgan_fast import backends, dispatch, torch_private
+from lapgan_fast import backends, torch_private
 from lapgan_fast.pyramid import cuda_stage, recycling, tables
 
 # Torch's ops that start no kernel, besides views.
@@ -101,7 +101,7 @@ def count(call: Callable[[], Any]) -> Work:
             )
         )
         # Our ops would otherwise take the counter for a tracer, and go another way.
-        stack.enter_context(mock.patch.object(dispatch, "_dispatch_modes", lambda: 0))
+        stack.enter_context(mock.patch.object(torch_private, "dispatch_mode_count", lambda: 0))
         stack.callback(_forget_executables)
         _forget_executables()
         call()

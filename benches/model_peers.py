@@ -8,20 +8,33 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
-import torch._inductor.config
 from race import Job
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, softplus
 from torch.utils.data import DataLoader, Dataset
 
-from lapgan_fast import nets
+from lapgan_fast import nets, runs
 from lapgan_fast.cascade import Cascade
-from lapgan_fast.config import Config
+from lapgan_fast.config import Config, Layers
 from lapgan_fast.data.images import Images
 from lapgan_fast.nets.precision import uses_bfloat16
 from lapgan_fast.nets.spectral import WideConv2d
+from lapgan_fast.ranks import RankGroup
+from lapgan_fast.training.batches import Store
 from lapgan_fast.training.level_trainer import LevelTrainer
+
+
+def configured(preset: str, side: int = 32, **settings: Any) -> Config:
+    facts = {"classes": [*"0123456789"], "class_counts": [1] * 10, "training_images": 10, "fingerprint": ""}
+    return Layers(preset, None, settings).resolve((3, side, side), **facts)
+
+
+def level_trainers(config: Config) -> list[LevelTrainer]:
+    pixels = np.random.default_rng(0).integers(0, 256, (10_000, *config.size, 3), dtype=np.uint8)
+    store = Store(Images(pixels, np.arange(len(pixels)) % 10), runs.default_device())
+    return [LevelTrainer(config, index, store, RankGroup()) for index in range(len(config.levels))]
 
 
 class Style:
@@ -30,29 +43,35 @@ class Style:
     On a GPU, tuned also replays its nets from CUDA graphs, and keeps its images there.
     """
 
-    def __init__(self, tuned: bool, device: torch.device) -> None:
-        self.tuned, self.device = tuned, device
+    def __init__(self, tuned: bool, compiled: bool, device: torch.device) -> None:
+        self.tuned, self.compiled, self.device = tuned, tuned and compiled, device
         self.layout = torch.channels_last if tuned else torch.contiguous_format
 
-    def net(self, module: nn.Module, compiled: bool = True) -> Any:
+    def net(self, module: nn.Module) -> Any:
         module = copy.deepcopy(module).to(memory_format=self.layout)  # type: ignore[call-overload]
         for layer in module.modules():
             if isinstance(layer, WideConv2d):
                 layer.__class__ = nn.Conv2d  # type: ignore[assignment]
         mode = "reduce-overhead" if self.device.type == "cuda" else None
-        return torch.compile(module, dynamic=False, mode=mode) if self.tuned and compiled else module
+        return torch.compile(module, dynamic=False, mode=mode) if self.compiled else module
 
     def run(self, net: Any, *arguments: Any) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, self.tuned and uses_bfloat16("auto", self.device)):
             return net(*arguments).float()
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        torch.compiler.cudagraph_mark_step_begin()
+    def applied(self, frozen: bool = False) -> Iterator[None]:
+        """With `frozen` weights, the compiler can fold the norms and pack the weights once."""
         with ExitStack() as stack:
             for module in () if self.tuned else (nets.default, nets.paper, nets.dcgan):
                 stack.enter_context(mock.patch.object(module, "channels_last", Tensor.contiguous))
-            stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+            if self.compiled:  # Importing the compiler takes seconds, which an eager script would not spend.
+                from torch._dynamo import config as dynamo_config
+                from torch._inductor import config as inductor_config
+
+                torch.compiler.cudagraph_mark_step_begin()
+                stack.enter_context(dynamo_config.patch(recompile_limit=64))
+                stack.enter_context(inductor_config.patch(freezing=frozen))
             yield
 
 
@@ -83,8 +102,9 @@ class Crops(Dataset):
 class Trainer:
     """One level, with the steps of `trainer`."""
 
-    def __init__(self, trainer: LevelTrainer, tuned: bool) -> None:
-        self.trainer, self.style, settings = trainer, Style(tuned, trainer.device), trainer.settings
+    def __init__(self, trainer: LevelTrainer, tuned: bool, compiled: bool = True) -> None:
+        self.trainer, settings = trainer, trainer.settings
+        self.style = Style(tuned, compiled, trainer.device)
         self.generator, self.discriminator = (
             self.style.net(trainer.level.generator),
             self.style.net(trainer.discriminator),
@@ -153,16 +173,15 @@ class Trainer:
 
 class Sampler:
     def __init__(self, cascade: Cascade, tuned: bool, compiled: bool) -> None:
-        self.cascade, self.style = cascade, Style(tuned, cascade.device)
-        self.generators = [self.style.net(level.generator, compiled).eval() for level in cascade.levels]
+        self.cascade, self.style = cascade, Style(tuned, compiled, cascade.device)
+        self.generators = [self.style.net(level.generator).eval() for level in cascade.levels]
 
     @torch.no_grad()
     def sample(self, count: int, coarse: Tensor | None = None) -> Tensor:
         """From noise, or from `count` images of the coarsest level."""
         cascade, blocks = self.cascade, []
         levels = [*enumerate(cascade.levels)][: None if coarse is None else -1]
-        # Freezing lets the compiler fold the norms and pack the weights once.
-        with self.style.applied(), torch._inductor.config.patch(freezing=True):
+        with self.style.applied(frozen=True):
             for start in range(0, count, cascade.block):
                 size = min(cascade.block, count - start)
                 labels = torch.randint(len(cascade.classes), (size,), device=cascade.device)
@@ -178,4 +197,5 @@ class Sampler:
 
 def sampling_jobs(cascade: Cascade, count: int, coarse: Tensor | None = None, tuned: bool = True) -> dict[str, Job]:
     styles = {"plain": (False, False)} | ({"tuned, eager": (True, False), "tuned": (True, True)} if tuned else {})
-    return {name: functools.partial(Sampler(cascade, *style).sample, count, coarse) for name, style in styles.items()}
+    samplers = {name: Sampler(cascade, *style) for name, style in styles.items()}
+    return {name: functools.partial(sampler.sample, count=count, coarse=coarse) for name, sampler in samplers.items()}

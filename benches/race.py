@@ -21,6 +21,8 @@ from lapgan_fast.pyramid import recycling
 Job = Callable[[], Any]
 
 BURST_SECONDS = 0.04
+# A call this long averages out the machine's noise by itself, and more turns would add an hour to all benchmarks.
+ONE_TURN_SECONDS = 10
 PEERS = ("torch", "triton", "numpy", "opencv-python-headless", "kornia", "kornia-rs", "faiss-cpu", "pykeops")
 
 
@@ -33,24 +35,37 @@ def timed(job: Job, calls: int = 1) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def turn(job: Job) -> tuple[float, Any]:
+    """The median seconds of a burst of calls, and the last result.
+
+    The first third of the burst is left out, so that no job is judged while its rival's threads still spin. On a GPU
+    all but the first calls are queued without waiting, as they are in a training loop.
+    """
+    burst: list[float] = []
+    while sum(burst) < BURST_SECONDS or (len(burst) < 3 and burst[0] < 0.1):
+        queued = burst and torch.cuda.is_initialized()
+        calls = max(1, int(BURST_SECONDS / 4 / burst[0])) if queued else 1
+        result = None  # Its memory is freed before the next call.
+        seconds, result = timed(job, calls)
+        burst += [seconds / calls] * calls
+    return statistics.median(burst[len(burst) // 3 :]), result
+
+
 def race(jobs: Mapping[str, Job], rounds: int = 7, warm_up: bool = True) -> tuple[dict[str, float], dict[str, Any]]:
     """The median seconds and the last result of each job, the jobs taking turns.
 
-    A turn is a burst of calls, so that no job is judged while its rival's threads still spin. On a GPU all but
-    the first calls of a turn are queued without waiting, as they are in a training loop.
+    Without `warm_up`, whatever a job compiles must have been compiled before.
     """
     last = {name: job() for name, job in jobs.items()} if warm_up else {}
-    medians: dict[str, list[float]] = {name: [] for name in jobs}
+    turns: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
-            burst: list[float] = []
-            while sum(burst) < BURST_SECONDS or (len(burst) < 3 and burst[0] < 0.1):
-                last[name] = None
-                calls = max(1, int(BURST_SECONDS / 4 / burst[0])) if burst and torch.cuda.is_initialized() else 1
-                seconds, last[name] = timed(job, calls)
-                burst += [seconds / calls] * calls
-            medians[name].append(statistics.median(burst[len(burst) // 3 :]))
-    return {name: statistics.median(times) for name, times in medians.items()}, last
+            if turns[name] and min(turns[name]) > ONE_TURN_SECONDS:
+                continue
+            last[name] = None
+            seconds, last[name] = turn(job)
+            turns[name].append(seconds)
+    return {name: statistics.median(times) for name, times in turns.items()}, last
 
 
 def _kilobytes(field: str) -> int:

@@ -1,18 +1,21 @@
-"""Real data for the benchmarks. LAPGAN_CIFAR10, LAPGAN_PHOTOS, LAPGAN_FEATURES and LAPGAN_RUN say where it is."""
+"""Real data for the benchmarks. LAPGAN_CIFAR10 and LAPGAN_PHOTOS say where it is."""
 
 import functools
 import os
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import Tensor
 
 import lapgan_fast as lf
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.data.loader import load_data, load_images
+from lapgan_fast.data.loader import load_data
 from lapgan_fast.data.sources import Wanted
+
+SPLITS = ("test", "train")
+# name: the weights, the side at which they see an image, and the training images to encode. The sides are below the
+# networks' own, so that two cores take minutes and not hours.
+ENCODERS = {"dinov2": ("dinov2", 70, 20_000), "inception": ("timm/inception_v3.tv_in1k", 107, 10_000)}
 
 
 def location(variable: str) -> str:
@@ -22,8 +25,8 @@ def location(variable: str) -> str:
 @functools.cache
 def cifar10() -> tuple[Tensor, Tensor]:
     """Test [10000, 3072] and training [50000, 3072] images in [0, 1]."""
-    test, train = (load_images(location("LAPGAN_CIFAR10"), Wanted(), Hints(), split) for split in ("test", "train"))
-    return test.tensor().permute(0, 2, 3, 1).flatten(1), train.tensor().permute(0, 2, 3, 1).flatten(1)
+    test, train = (lf.load_images(location("LAPGAN_CIFAR10"), split=split) for split in SPLITS)
+    return test.permute(0, 2, 3, 1).flatten(1), train.permute(0, 2, 3, 1).flatten(1)
 
 
 def cifar10_bytes() -> tuple[Tensor, Tensor]:
@@ -32,9 +35,11 @@ def cifar10_bytes() -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def embeddings(encoder: str) -> tuple[Tensor, Tensor]:
-    """Of CIFAR-10's test and training images, from ENCODER.npz. docs/benchmarks.md says how ours were made."""
-    arrays = np.load(Path(location("LAPGAN_FEATURES"), f"{encoder}.npz"))
-    return torch.from_numpy(arrays["test"]), torch.from_numpy(arrays["train"])
+    """The features of CIFAR-10's test images and of its first training images. They are computed once, and cached."""
+    weights, side, training_images = ENCODERS[encoder]
+    network = lf.FeatureNetwork(weights, side)
+    test, train = (lf.load_images(location("LAPGAN_CIFAR10"), split=split, dtype=torch.uint8) for split in SPLITS)
+    return network(test, cached=True), network(train[:training_images], cached=True)
 
 
 def z_scored() -> tuple[Tensor, Tensor]:
@@ -44,7 +49,7 @@ def z_scored() -> tuple[Tensor, Tensor]:
 
 
 def generated() -> tuple[Tensor, Tensor]:
-    return cifar10()[0], lf.load(location("LAPGAN_RUN")).sample(50_000, seed=0).permute(0, 2, 3, 1).flatten(1)
+    return cifar10()[0], lf.load().sample(50_000, seed=0).permute(0, 2, 3, 1).flatten(1)
 
 
 def photos() -> tuple[Tensor, Tensor]:

@@ -6,8 +6,8 @@ setup() {
   # Installing compiles the core, which takes a minute, so it is done again only when its inputs have changed.
   local stamp=".venv/installed-$1-${LAPGAN_CUDA:-auto}"
   if [ ! -e "$stamp" ] || [ -n "$(find pyproject.toml CMakeLists.txt csrc -newer "$stamp")" ]; then
-    echo "Installing lapgan_fast and PyTorch into .venv; the first time takes a few minutes." >&2
-    python -m pip install --quiet --editable ".[$1]"
+    echo "Installing lapgan_fast and PyTorch into .venv. The first time takes a few minutes." >&2
+    python -m pip install --editable ".[$1]"
     touch "$stamp"
   fi
 }

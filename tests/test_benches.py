@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 import bench_axes
+import cells
 import gpu_record
 import parzen_peers
 import pyramid_peers
 import pytest
 import results
+import score_peers
+import summary
 import tables
 import torch
 from torch.testing import assert_close
@@ -39,8 +42,8 @@ def test_a_figure_stays_with_its_machine_and_no_table_mixes_machines(tmp_path):
 
 def test_graphs_are_on_both_sides_or_on_neither():
     case = {"seconds": {"ours": 2, "conv": 20, "ours, in a graph": 1, "conv, in a graph": 3, "copy": 0.1}}
-    assert tables.against_best(case)[3] == "**10.0x**"
-    assert tables.against_best(case, "ours, in a graph")[3] == "**3.0x**"
+    assert cells.race(case)[3] == "**10.0x**"
+    assert cells.race(case, "ours, in a graph")[3] == "**3.0x**"
 
 
 def test_a_slow_case_reaches_pytest_benchmarks_file(tmp_path, monkeypatch):
@@ -95,7 +98,25 @@ def test_code_counts_as_run_on_a_gpu_only_if_it_passed_there_unchanged():
     ]
 
 
-def test_the_docs_say_what_has_run_on_a_gpu():
+def test_the_docs_show_the_recorded_results_and_what_has_run_on_a_gpu():
     """If this fails, run benches/tables.py."""
-    account = gpu_record.what_has_run(json.loads(gpu_record.RESULTS.read_text())["check"])
-    assert account in (BENCHES.parent / "docs" / "benchmarks.md").read_text()
+    for page, text in tables.pages().items():
+        assert page.read_text() == text
+
+
+def test_a_family_is_judged_by_its_fastest_peers_and_not_by_floors():
+    cases = {
+        "blend[2 of 8x8]": {"seconds": {"ours": 2, "slow": 40, "fast": 6, "copy": 1}},
+        "breadth[blend-small]": {"seconds": {"ours": 2, "conv": 1}},
+        "breadth[blend-large]": {"seconds": {"ours": 2, "floor: a copy": 0.1}},
+        "loss[1x3x8x8]": {"seconds": {"ours": 1, "conv": 9}},
+    }
+    (blending,) = [family for family in summary.FAMILIES if family.title == "Blending"]
+    assert summary.speed_ups(blending, cases) == {"blend[2 of 8x8]": 3, "breadth[blend-small]": 0.5}
+    assert "We lose 1 of the 3 cases" in summary.losses(cases) and "`blend`, small input" in summary.losses(cases)
+
+
+def test_the_wasserstein_rival_gives_our_score():
+    smooth, rough = lf.pyr_up(torch.rand(16, 3, 16, 16)), torch.rand(16, 3, 32, 32)
+    found = score_peers.sliced_wasserstein(lf.laplacian_pyramid(smooth, 1), lf.laplacian_pyramid(rough, 1))
+    assert found == pytest.approx(list(lf.sliced_wasserstein(smooth, rough).values()), rel=0.15)

@@ -6,8 +6,11 @@ TOML block becomes settings.toml. The calls are the page's own, but training and
 
 import os
 import re
+import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +19,7 @@ import torch
 from PIL import Image
 from processes import torchrun
 
+import lapgan_fast as lf
 from lapgan_fast.commands import paper
 from lapgan_fast.data import standard
 from lapgan_fast.evaluation import encoders
@@ -98,8 +102,13 @@ def run_line(line, cli):
     elif program == "torchrun":
         assert words[0] == "--nproc-per-node"
         torchrun(*words[2:], *(["--steps", 1] if "train" in words else []))
+    elif program == "pytest":
+        words = [str(ROOT / word) if word.startswith("benches/") else word for word in words]
+        # pytest-benchmark turns itself off in a worker of xdist.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        subprocess.run([sys.executable, "-m", "pytest", *words], env=environment, check=True)
     else:
-        assert program in NOT_RUN or program == "pytest", f"no test knows how to run {line!r}"
+        assert program in NOT_RUN, f"no test knows how to run {line!r}"
         named = [word for word in words if word.startswith(("scripts/", "benches/"))]
         assert all((ROOT / word).exists() for word in named), line
 
@@ -121,6 +130,13 @@ def test_the_code_blocks_run(page, cut_short, cli):
             exec(compile(code, page, "exec"), names)
     tensors = [value for value in names.values() if torch.is_tensor(value)]
     assert all(tensor.isfinite().all() for tensor in tensors)
+
+
+def test_the_reference_has_every_public_call_as_its_docstring_is_today():
+    """If this fails, run scripts/reference.py."""
+    script = runpy.run_path(str(ROOT / "scripts" / "reference.py"))
+    assert {name.partition(".")[0] for name in script["public_names"]()} == set(lf.__all__)
+    assert (ROOT / "docs" / "reference.md").read_text() == script["page"]()
 
 
 def anchors(path):
