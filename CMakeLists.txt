@@ -8,7 +8,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # It would mix code built for different instruction sets.
 set(LAPGAN_CUDA auto CACHE STRING "Build the CUDA kernel: auto, on or off")
 set(LAPGAN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
-option(LAPGAN_EMULATE_AVX512 "Add a level with AVX-512's vector width that runs on AVX2, for tests" OFF)
+option(LAPGAN_EMULATE_AVX512 "Add an instruction set with AVX-512's vector width that runs on AVX2, for tests" OFF)
 
 include_directories(csrc)
 if(LAPGAN_SANITIZE)

@@ -151,6 +151,6 @@ def test_variant(compare: Any, variant: str, op: str, shape: str) -> None:
     jobs = rivals(op, planar.to(**options) if options else planar, filter) | {"planar float32": call(op, planar)[1]}
     if variant == "avx2":
         if backends.instruction_set() != "avx512":
-            pytest.skip("AVX2 is not below this CPU's own level")
+            pytest.skip("this CPU has nothing wider than AVX2")
         jobs["ours"] = backends.forced_instruction_set("avx2")(jobs["ours"])
     compare(jobs, rounds=3)
