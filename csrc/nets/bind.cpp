@@ -1,3 +1,4 @@
+// The Python bindings of Stage and Chain. Tensors arrive as addresses, which lapgan_fast/nets/native.py has checked.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -11,31 +12,35 @@ namespace py = pybind11;
 namespace lf {
 namespace {
 
-// Each of these lists has the fields of its struct, in order, for one stage after another.
+constexpr int kTensorsPerStage = 7;    // the fields of StageTensors
+constexpr int kGradientsPerStage = 4;  // the fields of StageGradients
+
+// Both lists of addresses hold the fields of their struct, in order, for one stage after another.
 std::vector<StageTensors> tensors_at(const std::vector<Address>& addresses) {
   std::vector<StageTensors> tensors;
-  for (auto a = addresses.begin(); a != addresses.end(); a += 7)
-    tensors.push_back(
-        {Pointer{a[0]}, Pointer{a[1]}, Pointer{a[2]}, Pointer{a[3]}, Pointer{a[4]}, Pointer{a[5]}, Pointer{a[6]}});
+  for (auto field = addresses.begin(); field != addresses.end(); field += kTensorsPerStage)
+    tensors.push_back({Pointer{field[0]}, Pointer{field[1]}, Pointer{field[2]}, Pointer{field[3]}, Pointer{field[4]},
+                       Pointer{field[5]}, Pointer{field[6]}});
   return tensors;
 }
 
 std::vector<StageGradients> gradients_at(const std::vector<Address>& addresses) {
   std::vector<StageGradients> gradients;
-  for (auto a = addresses.begin(); a != addresses.end(); a += 4)
-    gradients.push_back({Pointer{a[0]}, Pointer{a[1]}, Pointer{a[2]}, Pointer{a[3]}});
+  for (auto field = addresses.begin(); field != addresses.end(); field += kGradientsPerStage)
+    gradients.push_back({Pointer{field[0]}, Pointer{field[1]}, Pointer{field[2]}, Pointer{field[3]}});
   return gradients;
 }
 
 }  // namespace
 
 void bind_layers(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> unlocked;
+  const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Stage>(module, "Stage")
-      .def(py::init([](bool convolves, bool transposed, const std::array<Index, 7>& g, bool normalises,
+      .def(py::init([](bool convolves, bool transposed, const std::array<Index, 7>& sizes, bool normalises,
                        bool stored_statistics, double epsilon, double momentum, float slope, Index rows,
                        Index channels) {
-        const Geometry geometry{g[0], g[1], g[2], g[3], g[4], g[5], g[6]};
+        const auto [images, height, width, fine_channels, coarse_channels, side, stride] = sizes;
+        const Geometry geometry{images, height, width, fine_channels, coarse_channels, side, stride};
         return Stage{convolves, transposed, geometry, normalises, stored_statistics,
                      epsilon,   momentum,   slope,    rows,       channels};
       }));
@@ -48,7 +53,7 @@ void bind_layers(py::module_& module) {
              bool bfloat16, int threads) {
             chain.forward(Pointer{in}, tensors_at(tensors).data(), Pointer{tape}, Pointer{out}, {bfloat16, threads});
           },
-          unlocked)
+          without_gil)
       .def(
           "backward",
           [](const Chain& chain, Address in, const std::vector<Address>& tensors, Address tape, Address out,
@@ -56,7 +61,7 @@ void bind_layers(py::module_& module) {
             chain.backward(Pointer{in}, tensors_at(tensors).data(), Pointer{tape}, Pointer{out}, Pointer{grad_out},
                            Pointer{grad_in}, gradients_at(gradients).data(), {bfloat16, threads});
           },
-          unlocked);
+          without_gil);
 }
 
 }  // namespace lf

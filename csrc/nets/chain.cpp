@@ -14,7 +14,7 @@ constexpr Index kKeptBytes = 96 << 20;
 constexpr const ConvolutionKernels* kConvolutions[] = {LF_EACH_ISA(LF_CONVOLUTION)};
 constexpr const PointwiseKernels* kPointwise[] = {LF_EACH_ISA(LF_POINTWISE)};
 
-// Where the CPU has no bfloat16 products, float32 ones are the faster as well as the more exact.
+// If the CPU has no bfloat16 products, a request for them gets float32 ones, which are then faster and more exact.
 const ConvolutionKernels& convolutions([[maybe_unused]] bool bfloat16) {
 #ifdef LF_WITH_AVX512_BF16
   if (bfloat16 && kConvolutions[current_level()] == &avx512::kConvolution && __builtin_cpu_supports("avx512bf16"))
@@ -23,77 +23,93 @@ const ConvolutionKernels& convolutions([[maybe_unused]] bool bfloat16) {
   return *kConvolutions[current_level()];
 }
 
-Index whole_lines(Index floats) { return (floats + 15) / 16 * 16; }
+constexpr Index kFloatsPerCacheLine = 16;
 
-// Two sets of maps that the stages write in turn.
-class Alternating {
+Index in_whole_cache_lines(Index floats) {
+  return (floats + kFloatsPerCacheLine - 1) / kFloatsPerCacheLine * kFloatsPerCacheLine;
+}
+
+// Leaves a convolution's sums as they are.
+constexpr Epilogue kNoEpilogue{nullptr, nullptr, 1};
+
+// Two buffers of maps. Each stage reads one of them and writes the other.
+class PingPongBuffers {
  public:
-  explicit Alternating(Index values) : values_(whole_lines(values)) {
+  explicit PingPongBuffers(Index values) : values_(in_whole_cache_lines(values)) {
     thread_local Memory kept;
     const Index bytes = 2 * values_ * sizeof(float);
-    data_ = reinterpret_cast<float*>((bytes <= kKeptBytes ? kept : passing_).reserve(bytes));
+    data_ = reinterpret_cast<float*>((bytes <= kKeptBytes ? kept : temporary_).reserve(bytes));
   }
   float* other_than(const float* in_use) const { return in_use == data_ ? data_ + values_ : data_; }
 
  private:
   Index values_;
-  Memory passing_;
+  Memory temporary_;
   float* data_;
 };
 
 }  // namespace
 
-Chain::Chain(std::vector<Stage> stages, Index groups) : stages_(std::move(stages)), groups_(groups) {
+Chain::Chain(std::vector<Stage> stages, Index batches) : stages_(std::move(stages)), batches_(batches) {
   Index end = 0;
   for (const Stage& stage : stages_) {
-    const Index convolved = end,
-                statistics = convolved + whole_lines(stage.values()) * (stage.convolves && stage.trains_norm());
-    const Index result = statistics + whole_lines(2 * groups * stage.channels) * stage.trains_norm();
-    end = result + whole_lines(stage.values()) * (&stage != &stages_.back());
-    places_.push_back({convolved, statistics, result, end});
+    TapeOffsets offsets;
+    offsets.convolved = end;
+    if (stage.convolves && stage.trains_norm()) end += in_whole_cache_lines(stage.values());
+    offsets.statistics = end;
+    if (stage.trains_norm()) end += in_whole_cache_lines(2 * batches * stage.channels);
+    offsets.result = end;
+    const bool is_last = &stage == &stages_.back();  // The last stage writes to the caller's tensor.
+    if (!is_last) end += in_whole_cache_lines(stage.values());
+    offsets.end = end;
+    tape_offsets_.push_back(offsets);
     most_values_ = std::max(most_values_, stage.values());
     most_channels_ = std::max(most_channels_, stage.channels);
   }
 }
 
 Norm Chain::norm_of(const Stage& stage, const StageTensors& tensors, const float* x, float* statistics,
-                    Index group) const {
-  return {stage.rows / groups_, stage.channels,    x + group * stage.values() / groups_,
-          tensors.norm_weight,  tensors.norm_bias, statistics + 2 * group * stage.channels,
-          stage.slope};
+                    Index batch) const {
+  const Index rows = stage.rows / batches_;
+  x += batch * rows * stage.channels;
+  statistics += batch * 2 * stage.channels;
+  return {rows, stage.channels, x, tensors.norm_weight, tensors.norm_bias, statistics, stage.slope};
 }
 
 void Chain::forward(const float* in, const StageTensors* all_tensors, float* tape, float* out,
                     LayerOptions options) const {
   const ConvolutionKernels& convolution = convolutions(options.bfloat16);
   const PointwiseKernels& pointwise = *kPointwise[current_level()];
-  const Alternating spare(tape ? 0 : most_values_);
-  std::vector<float> per_channel(2 * groups_ * most_channels_);
+  const PingPongBuffers spare(tape ? 0 : most_values_);
+  std::vector<float> per_channel(2 * batches_ * most_channels_);
   for (std::size_t s = 0; s < stages_.size(); ++s) {
     const Stage& stage = stages_[s];
     const StageTensors& tensors = all_tensors[s];
     const auto destination = [&] {
-      return s + 1 == stages_.size() ? out : tape ? tape + places_[s].result : spare.other_than(in);
+      if (s + 1 == stages_.size()) return out;
+      return tape ? tape + tape_offsets_[s].result : spare.other_than(in);
     };
     if (stage.trains_norm()) {
       if (stage.convolves) {
-        float* const convolved = tape ? tape + places_[s].convolved : spare.other_than(in);
-        convolution.convolve(stage.geometry, stage.transposed, in, tensors.weight, {nullptr, nullptr, 1}, convolved,
+        float* const convolved = tape ? tape + tape_offsets_[s].convolved : spare.other_than(in);
+        convolution.convolve(stage.geometry, stage.transposed, in, tensors.weight, kNoEpilogue, convolved,
                              options.threads);
         in = convolved;
       }
-      float *const result = destination(), *const statistics = tape ? tape + places_[s].statistics : per_channel.data();
-      for (Index group = 0; group < groups_; ++group)
-        pointwise.normalise(norm_of(stage, tensors, in, statistics, group), stage.epsilon, stage.momentum,
-                            tensors.running_mean, tensors.running_variance, result + group * stage.values() / groups_,
+      float* const result = destination();
+      float* const statistics = tape ? tape + tape_offsets_[s].statistics : per_channel.data();
+      for (Index batch = 0; batch < batches_; ++batch)
+        pointwise.normalise(norm_of(stage, tensors, in, statistics, batch), stage.epsilon, stage.momentum,
+                            tensors.running_mean, tensors.running_variance, result + batch * stage.values() / batches_,
                             options.threads);
-      *tensors.batches_tracked += groups_;
+      *tensors.batches_tracked += batches_;
       in = result;
       continue;
     }
     Epilogue epilogue{nullptr, tensors.bias, stage.slope};
-    if (stage.normalises) {  // Stored statistics are only a scale and a shift.
-      float *const scale = per_channel.data(), *const shift = scale + stage.channels;
+    if (stage.normalises) {  // With stored statistics, a norm is only a scale and a shift.
+      float* const scale = per_channel.data();
+      float* const shift = scale + stage.channels;
       for (Index c = 0; c < stage.channels; ++c) {
         scale[c] = tensors.norm_weight[c] / std::sqrt(tensors.running_variance[c] + stage.epsilon);
         shift[c] = tensors.norm_bias[c] - scale[c] * tensors.running_mean[c];
@@ -101,9 +117,10 @@ void Chain::forward(const float* in, const StageTensors* all_tensors, float* tap
       epilogue = {scale, shift, stage.slope};
     }
     float* const result = destination();
-    stage.convolves
-        ? convolution.convolve(stage.geometry, stage.transposed, in, tensors.weight, epilogue, result, options.threads)
-        : pointwise.activate(stage.rows, stage.channels, in, epilogue, result, options.threads);
+    if (stage.convolves)
+      convolution.convolve(stage.geometry, stage.transposed, in, tensors.weight, epilogue, result, options.threads);
+    else
+      pointwise.activate(stage.rows, stage.channels, in, epilogue, result, options.threads);
     in = result;
   }
 }
@@ -113,45 +130,51 @@ void Chain::backward(const float* in, const StageTensors* all_tensors, float* ta
                      LayerOptions options) const {
   const ConvolutionKernels& convolution = convolutions(options.bfloat16);
   const PointwiseKernels& pointwise = *kPointwise[current_level()];
-  const Alternating spare(most_values_);
+  const PingPongBuffers spare(most_values_);
   std::vector<float> sums(2 * most_channels_);
+  // On entering each stage, `gradient` is that of the stage's result.
   for (std::size_t s = stages_.size(); s--;) {
     const Stage& stage = stages_[s];
     const StageGradients& wanted = all_gradients[s];
-    const float* const input = s ? tape + places_[s - 1].result : in;
-    // The gradient before the norm and the activation.
-    float* const inner = s == 0 && !stage.convolves && grad_in ? grad_in : spare.other_than(gradient);
-    const auto keep = [&](const float* from, float* to, bool adds) {
-      for (Index c = 0; to && c < stage.channels; ++c) to[c] = adds ? to[c] + from[c] : from[c];
+    const float* const input = s ? tape + tape_offsets_[s - 1].result : in;
+    // The gradient of what enters the norm and the activation. If that is the chain's input, it goes straight there.
+    const bool is_of_chain_input = s == 0 && !stage.convolves && grad_in;
+    float* const grad_convolved = is_of_chain_input ? grad_in : spare.other_than(gradient);
+    const auto store_gradient = [&](const float* from, float* to, bool adds) {
+      if (!to) return;
+      for (Index c = 0; c < stage.channels; ++c) to[c] = adds ? to[c] + from[c] : from[c];
     };
     if (stage.trains_norm()) {
-      const float* const x = stage.convolves ? tape + places_[s].convolved : input;
-      for (Index group = 0; group < groups_; ++group) {
-        const Index start = group * stage.values() / groups_;
-        pointwise.normalise_backward(norm_of(stage, all_tensors[s], x, tape + places_[s].statistics, group),
-                                     gradient + start, inner + start, sums.data(), sums.data() + stage.channels,
-                                     options.threads);
-        keep(sums.data(), wanted.norm_weight, group > 0);
-        keep(sums.data() + stage.channels, wanted.norm_bias, group > 0);
+      const float* const x = stage.convolves ? tape + tape_offsets_[s].convolved : input;
+      for (Index batch = 0; batch < batches_; ++batch) {
+        const Index start = batch * stage.values() / batches_;
+        pointwise.normalise_backward(norm_of(stage, all_tensors[s], x, tape + tape_offsets_[s].statistics, batch),
+                                     gradient + start, grad_convolved + start, sums.data(),
+                                     sums.data() + stage.channels, options.threads);
+        store_gradient(sums.data(), wanted.norm_weight, batch > 0);
+        store_gradient(sums.data() + stage.channels, wanted.norm_bias, batch > 0);
       }
-      gradient = inner;
+      gradient = grad_convolved;
     } else if (stage.slope != 1 || wanted.bias) {
-      // At a slope of one any values will do for the result, which may have been changed since.
-      const float* const result = stage.slope == 1          ? gradient
-                                  : s + 1 == stages_.size() ? out
-                                                            : tape + places_[s].result;
-      pointwise.activation_backward(stage.rows, stage.channels, result, stage.slope, gradient, inner, sums.data(),
-                                    options.threads);
-      keep(sums.data(), wanted.bias, false);
-      gradient = inner;
+      // The result's signs tell which side of the activation each value took. At a slope of one they do not matter,
+      // and the caller may have changed or freed the result, so any readable values stand in for it.
+      const float* result = gradient;
+      if (stage.slope != 1) result = s + 1 == stages_.size() ? out : tape + tape_offsets_[s].result;
+      pointwise.activation_backward(stage.rows, stage.channels, result, stage.slope, gradient, grad_convolved,
+                                    sums.data(), options.threads);
+      store_gradient(sums.data(), wanted.bias, false);
+      gradient = grad_convolved;
     }
     if (!stage.convolves) continue;
-    if (wanted.weight)
-      convolution.weight_gradient(stage.geometry, stage.transposed ? gradient : input,
-                                  stage.transposed ? input : gradient, wanted.weight, options.threads);
+    if (wanted.weight) {
+      const float* const fine = stage.transposed ? gradient : input;
+      const float* const coarse = stage.transposed ? input : gradient;
+      convolution.weight_gradient(stage.geometry, fine, coarse, wanted.weight, options.threads);
+    }
+    // The gradient of a convolution's input is the opposite convolution, with the same weights.
     if (float* const result = s ? spare.other_than(gradient) : grad_in) {
-      convolution.convolve(stage.geometry, !stage.transposed, gradient, all_tensors[s].weight, {nullptr, nullptr, 1},
-                           result, options.threads);
+      convolution.convolve(stage.geometry, !stage.transposed, gradient, all_tensors[s].weight, kNoEpilogue, result,
+                           options.threads);
       gradient = result;
     }
   }

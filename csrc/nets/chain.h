@@ -1,4 +1,4 @@
-// Layers one after another, forward and backward, in one call. lapgan_fast/nets/native.py plans the stages.
+// Runs a sequence of layers, forward or backward, in one call. lapgan_fast/nets/stages.py plans its stages.
 #pragma once
 
 #include <vector>
@@ -9,25 +9,27 @@ namespace lf {
 
 // A convolution, a norm and a leaky ReLU, of which any may be missing.
 struct Stage {
-  bool convolves, transposed;
+  bool convolves;
+  bool transposed;
   Geometry geometry;
-  bool normalises, stored_statistics;  // With stored statistics there is no backward.
-  double epsilon, momentum;
-  float slope;
-  Index rows, channels;  // of the result
+  bool normalises;
+  bool stored_statistics;    // The norm is in eval mode. Such a stage has no backward pass.
+  double epsilon, momentum;  // of the norm
+  float slope;               // of the leaky ReLU, where 1 means that there is none
+  Index rows, channels;      // The result is [rows, channels], with a row for each pixel of each image.
 
   bool trains_norm() const { return normalises && !stored_statistics; }
   Index values() const { return rows * channels; }
 };
 
-// Null where a stage lacks them. A convolution before a norm has no bias.
+// A pointer is null if the stage has no such tensor. A convolution before a norm has no bias.
 struct StageTensors {
   const float *weight, *bias, *norm_weight, *norm_bias;
   float *running_mean, *running_variance;
   std::int64_t* batches_tracked;
 };
 
-// Null where they are not wanted.
+// A pointer is null if that gradient is not wanted.
 struct StageGradients {
   float *weight, *bias, *norm_weight, *norm_bias;
 };
@@ -39,28 +41,33 @@ struct LayerOptions {
 
 class Chain {
  public:
-  // The images form `groups` equal groups in a row, each of which a norm treats as a batch of its own.
-  Chain(std::vector<Stage> stages, Index groups);
+  // The images are `batches` equal batches, one after another. A norm takes its statistics over each one separately.
+  Chain(std::vector<Stage> stages, Index batches);
 
-  // The floats that forward leaves for backward.
-  Index tape_size() const { return places_.back().end; }
-  // Without a tape, nothing is kept.
+  // The number of floats in the tape, which is where forward leaves the activations that backward reads.
+  Index tape_size() const { return tape_offsets_.back().end; }
+  // The tape may be null if no backward pass will follow.
   void forward(const float* in, const StageTensors*, float* tape, float* out, LayerOptions) const;
   // grad_in may be null. `out` is read only if the last stage has an activation and no norm.
   void backward(const float* in, const StageTensors*, float* tape, const float* out, const float* grad_out,
                 float* grad_in, const StageGradients*, LayerOptions) const;
 
  private:
-  // On the tape.
-  struct Places {
-    Index convolved, statistics, result, end;
+  // Where a stage's parts start on the tape, in floats. A part that backward does not need takes no room.
+  struct TapeOffsets {
+    Index convolved;   // the convolution's result, before the norm
+    Index statistics;  // the norm's mean and inverse deviation, for each batch
+    Index result;      // the stage's result, which is the next stage's input
+    Index end;
   };
 
-  Norm norm_of(const Stage&, const StageTensors&, const float* x, float* statistics, Index group) const;
+  // The norm's arguments for one of the batches. `x` and `statistics` are those of all the batches.
+  Norm norm_of(const Stage&, const StageTensors&, const float* x, float* statistics, Index batch) const;
 
   std::vector<Stage> stages_;
-  std::vector<Places> places_;
-  Index groups_, most_values_ = 0, most_channels_ = 0;
+  std::vector<TapeOffsets> tape_offsets_;
+  Index batches_;
+  Index most_values_ = 0, most_channels_ = 0;  // in any stage's result
 };
 
 }  // namespace lf

@@ -14,14 +14,15 @@ struct Geometry {
   Index fine_channels, coarse_channels, side, stride;
 };
 
-// What becomes of each sum: leaky_relu(scale * sum + shift, slope). The pointers are per channel, and may be null.
+// Each of a convolution's sums is stored as leaky_relu(scale * sum + shift, slope). `scale` and `shift` have a value
+// for each channel. If null, they stand for ones and for zeros.
 struct Epilogue {
   const float *scale, *shift;
   float slope;
 };
 
 struct ConvolutionKernels {
-  // From fine to coarse maps, or if `transposed` from coarse to fine ones. Each is the other's gradient.
+  // Goes from fine to coarse maps, or if `transposed` from coarse to fine ones. Each gives the other's input gradient.
   void (*convolve)(const Geometry&, bool transposed, const float* in, const float* weights, const Epilogue&, float* out,
                    int threads);
   // The gradient of the weights, from the maps on one side and the gradient of those on the other.
@@ -41,9 +42,9 @@ struct PointwiseKernels {
                     float* out, int threads);
   void (*normalise_backward)(const Norm&, const float* grad_out, float* grad_x, float* grad_weight, float* grad_bias,
                              int threads);
-  // An epilogue alone, on maps [rows, channels].
+  // Applies an epilogue, with no convolution before it, to maps [rows, channels].
   void (*activate)(Index rows, Index channels, const float* x, const Epilogue&, float* out, int threads);
-  // For out = leaky_relu(x + bias, slope), with maps [rows, channels].
+  // The gradients of x and of the bias, where out = leaky_relu(x + bias, slope) and maps are [rows, channels].
   void (*activation_backward)(Index rows, Index channels, const float* out, float slope, const float* grad_out,
                               float* grad_x, float* grad_bias, int threads);
 };

@@ -6,9 +6,10 @@
 
 namespace lf::LF_ISA {
 
-constexpr int L = kLanes<float>;
+constexpr int L = kLanes<float>;  // the lanes of a vector, each of which holds one unit or one sum
 using Sums = Vec<float>;
 
+// load_first and store_first touch only the first `count` lanes, or all if count >= L. Other lanes load as zero.
 #ifdef __AVX512F__
 LF_INLINE __mmask16 first_lanes(Index count) { return count >= L ? 0xffff : (1u << count) - 1; }
 LF_INLINE void store_first(float* to, Sums values, Index count) {
@@ -43,7 +44,7 @@ LF_INLINE Vec<Unit> load_first(const Unit* from, Index count) {
   return (Vec<Unit>)_mm512_maskz_loadu_epi32(first_lanes(count), from);
 }
 
-// Neighbouring values share a unit. An odd last one shares it with a zero.
+// Packs `count` values so that neighbours share a unit. If count is odd, the last value shares its unit with a zero.
 LF_INLINE void pack_along(const float* from, Index count, Unit* to) {
   for (Index i = 0; i < count; i += L) {
     const auto rounded = (__m256i)_mm512_cvtneps_pbh(load_first(from + i, count - i));
@@ -51,7 +52,8 @@ LF_INLINE void pack_along(const float* from, Index count, Unit* to) {
   }
 }
 
-// Value i of `from` shares unit i with value i of the row that lies `pitch` further on, or with a zero if `alone`.
+// Packs two rows of `count` values, so that unit i holds from[i] and from[pitch + i]. If the first row is `alone`,
+// zeros stand for the second.
 LF_INLINE void pack_across(const float* from, Index pitch, bool alone, Index count, Unit* to) {
   const auto widened = [&](const float* row, Index i) LF_LAMBDA {
     const auto rounded = (Vec<std::uint16_t, L>)_mm512_cvtneps_pbh(load_first(row + i, count - i));
