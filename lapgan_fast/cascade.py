@@ -1,258 +1,221 @@
 """The model: one generator per level, each adding a band to the enlarged coarser image."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lapgan_fast import _core, limits, nets, terminal
+from lapgan_fast import _core, limits
+from lapgan_fast.class_labels import Labels, class_positions
 from lapgan_fast.config import Config
 from lapgan_fast.data.images import centre_crop
-from lapgan_fast.nets import precision
-from lapgan_fast.nets.inference import for_sampling
-from lapgan_fast.nets.spec import Spec, channels_last
+from lapgan_fast.level_model import Level, LevelSampler
+from lapgan_fast.noise import NoiseBatch, checked_seed, largest_block, noise_batches
+from lapgan_fast.noise import derived_seed as derived_seed
 from lapgan_fast.pixels import unit_images
-from lapgan_fast.pyramid.ops import gaussian_pyramid, pyr_up
+from lapgan_fast.pyramid.ops import gaussian_pyramid
 
-Labels = int | str | Sequence[int | str] | Tensor | np.ndarray | None
-
-_COPIES_OF_A_PATH = 3  # held at once: its images, their stack, and the caller's conversion of that
-
-
-def derived_seed(*keys: int) -> int:
-    return int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0])
-
-
-def net_spec(config: Config, index: int, width: int) -> Spec:
-    size, coarsest = config.level_sizes[index], index == len(config.sizes)
-    noise_shape = (config.levels[index].noise_size,) if coarsest else (1, *size)
-    depth, saturated = config.levels[index].depth, config.plain_backgrounds and config.pixels == "centred"
-    return Spec(index, coarsest, config.channels, size, len(config.classes), width, noise_shape, depth, saturated)
+_COPIES_OF_A_PATH = 3  # `paths` holds a block's images and their concatenation, and its caller converts that.
 
 
 def real_pyramid(config: Config, images: Tensor) -> list[Tensor]:
-    """Real images [B, C, H, W], centre-cropped, at each level's size from fine to coarse."""
+    """Return real images [B, C, H, W], centre-cropped, at each level's size from fine to coarse."""
     return gaussian_pyramid(centre_crop(images, config.crop), sizes=config.sizes, filter=config.filter)
 
 
-class Level(nn.Module):
-    """A generator between pixels in [0, 1] and the standardised values that nets work on."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, config: Config, index: int, generator: nets.Factory | None = None) -> None:
-        super().__init__()
-        self.config, self.settings = config, config.levels[index]
-        self.spec = net_spec(config, index, self.settings.generator_width)
-        self.generator = nets.find(nets.GENERATORS, self.settings.generator, self.spec, generator)(self.spec)
-        for name in ("mean", "deviation"):
-            # Channels-last, as the images are: arithmetic between two layouts is several times slower.
-            self.register_buffer(name, torch.full((*self.spec.size, config.channels), 0.5).movedim(-1, 0))
-
-    def noise(self, count: int, source: torch.Generator | None = None) -> Tensor:
-        noise = torch.empty(count, *self.spec.noise_shape, device=self.mean.device if source is None else source.device)
-        noise = (
-            noise.normal_(generator=source)
-            if self.settings.noise == "normal"
-            else noise.uniform_(-1, 1, generator=source)
-        )
-        return noise.to(self.mean.device)
-
-    def standardised(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.deviation
-
-    def enlarged(self, coarse: Tensor) -> Tensor:
-        return pyr_up(coarse, self.spec.size, filter=self.config.filter)
-
-    def forward(self, noise: Tensor, coarse: Tensor | None, labels: Tensor | None) -> Tensor:
-        """This level's images [B, C, H, W], not clamped."""
-        low = None if coarse is None else self.enlarged(channels_last(coarse))
-        band = self.generator(noise, None if low is None else self.standardised(low), labels)
-        return band * self.deviation + (self.mean if low is None else low)
-
-
-class LevelSampler:
-    """`Level.forward` for sampling: without gradients, with stored statistics, and in the precision of training."""
-
-    def __init__(self, level: Level) -> None:
-        self.native, self._device = precision.runs_natively(level.generator), level.mean.device
-        self._bfloat16 = precision.uses_bfloat16(level.config.precision, self._device)
-        # Native layers fold their norms as they go. Other nets are folded in a copy, unless they are the user's own.
-        ready = self.native and not level.generator.training
-        self._level = (
-            level if ready else for_sampling(level, fold=not self.native and level.settings.generator != "custom")
-        )
-
-    def __call__(self, noise: Tensor, coarse: Tensor | None, labels: Tensor | None) -> Tensor:
-        arithmetic = precision.arithmetic(self.native, self._bfloat16, self._device, torch.get_num_threads())
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), arithmetic:
-            return self._level(noise, coarse, labels)
-
-
 class Cascade(nn.Module):
-    """`levels` runs from fine to coarse. A plain GAN is a cascade of one level.
+    """A trained image generator, as `lf.train` and `lf.load` return it.
 
-    Image i of a seed is the same however many are drawn, because noise is always drawn in the same blocks.
+    It has one generator for each level of a pyramid, and level 0 is the finest. The coarsest level makes a small image
+    from noise. Each other level enlarges the image so far and adds a band of detail. A plain GAN is a cascade of one
+    level. It is a `torch.nn.Module`, so `.to(device)` moves it.
+
+    The sampling methods share two arguments:
+
+    - `labels` is one class for all the images, or a sequence with a class for each. A class is a name or a number. If
+      the classes are named by numbers, a number means the class of that name, and otherwise it is a position in
+      `classes`. With None, classes are drawn with their frequencies in the training data.
+    - `seed` is an integer that is not negative. With None, one is drawn from torch's default generator. On one kind of
+      device, image i of a seed is the same however many images are drawn.
     """
 
     def __init__(self, config: Config, levels: Sequence[Level]) -> None:
         super().__init__()
-        self.config, self.levels = config, nn.ModuleList(levels)
+        self.config = config
+        self.levels = nn.ModuleList(levels)  # fine to coarse
         self.eval()
 
     @property
     def block(self) -> int:
-        """The most images that are made at once. Fewer would leave a GPU waiting for launches."""
-        block = max(2, min(128, 2**17 // (self.config.crop[0] * self.config.crop[1])))
-        return 16 * block if self.device.type == "cuda" else block
-
-    @property
-    def _image_bytes(self) -> int:
-        return 4 * self.config.channels * self.config.crop[0] * self.config.crop[1]
+        """The number of images that sampling makes at a time."""
+        return largest_block(self.config, self.device)
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes. It is empty if the model is not class-conditional."""
         return self.config.classes
 
     @property
     def trained_classes(self) -> list[str]:
-        """Those of which the model has seen an image."""
+        """The names of the classes that had at least one training image."""
         return [name for name, count in zip(self.classes, self.config.class_counts) if count]
 
     @property
     def device(self) -> torch.device:
-        return self.level(0).mean.device
+        """The device that holds the weights, and on which samples are returned."""
+        return self.level_model(0).mean.device
 
-    def level(self, index: int) -> Level:
-        return self.levels[index]  # type: ignore[return-value]
+    def level_model(self, level: int) -> Level:
+        """Return the module of one level, where 0 is the finest."""
+        return self.levels[level]  # type: ignore[return-value]
+
+    level = level_model
 
     def pyramid(self, images: Tensor) -> list[Tensor]:
-        """Real images, centre-cropped, at each level's size."""
+        """Reduce real images to the size of each level, with the filter that training used.
+
+        `images` is `[n, C, H, W]` in [0, 1], at the size that the run loads its data at. They are first cropped about
+        their centre to the size that the cascade makes. The result is a list of `[n, C, h, w]`, from fine to coarse.
+        Any entry but the first can go to `refine`.
+        """
         return real_pyramid(self.config, images)
 
     def forward(self, noises: Sequence[Tensor], labels: Tensor | None, coarse: Tensor | None = None) -> list[Tensor]:
-        """The images of levels 0 to len(noises) - 1, grown from `coarse` or from nothing. Not clamped."""
-        return _grow([self.level(index) for index in range(len(noises))], noises, labels, coarse)
+        """Run the generators on noise that you give, with gradients.
+
+        - `noises` has a tensor for each level to run, from level 0 on. `cascade.levels[k].noise(n)` draws level k's.
+        - `labels` is int64 `[n]`, with each image's position in `classes`, or None if there are no classes.
+        - `coarse` is the images `[n, C, h, w]` of the next coarser level, if `noises` stops short of the coarsest.
+
+        The result is a list of those levels' images `[n, C, h, w]`, from fine to coarse. They are not clamped.
+        """
+        return _grow(self._level_models(len(noises)), noises, labels, coarse)
 
     def sample(self, n: int, labels: Labels = None, seed: int | None = None) -> Tensor:
-        """[n, C, H, W] in [0, 1]. `labels` is one class or n, by number or name; by default they follow the data's."""
+        """Draw `n` images.
+
+        `labels` is one class or `n` classes, by name or number, and by default they follow the training data's
+        frequencies. `seed` makes the draw repeatable. The result is float32 `[n, C, H, W]` in [0, 1].
+        """
         return self._collect(n, self.stream(n, labels, seed))
 
     def refine(self, coarse: Tensor, labels: Labels = None, seed: int | None = None) -> Tensor:
-        """Grow images [n, C, h, w] in [0, 1], of a coarser level's size, to [n, C, H, W]. Repeat one for more draws."""
+        """Grow small images to the full size, by running only the levels that are finer than they are.
+
+        `coarse` is `[n, C, h, w]`, as uint8 or as floats in [0, 1], and (h, w) is the size of any level but the finest.
+        Repeat an image to get several draws from it. `labels` and `seed` are as in `sample`. The result is float32
+        `[n, C, H, W]` in [0, 1].
+        """
         return self._collect(len(coarse), self.stream(len(coarse), labels, seed, coarse))
 
     def stream(
         self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None, draws: int = 1
     ) -> Iterator[Tensor]:
-        """As `sample` or `refine`, a block at a time, so that any n fits in memory.
+        """Yield `n` images in batches `[B, C, H, W]`, so that any number of them fits in memory.
 
-        Each of the `coarse` images is used `draws` times in a row.
+        They are the images that `sample` gives for the same `labels` and `seed`. With `coarse` they are those of
+        `refine`, and each coarse image is used `draws` times in a row.
         """
-        return (stages[0] for stages in self.stages(n, labels, seed, coarse, draws))
+        return (images[0] for images in self.stages(n, labels, seed, coarse, draws))
 
     def stages(
         self, n: int, labels: Labels = None, seed: int | None = None, coarse: Tensor | None = None, draws: int = 1
     ) -> Iterator[list[Tensor]]:
-        """As `stream`, with the images of every level, fine to coarse, down to the given ones."""
-        coarse = None if coarse is None else unit_images(coarse, "coarse")
-        given, seed, depth = self._checked_labels(n, labels), _checked_seed(seed), self._depth(coarse)
+        """Yield `n` images in batches, together with the coarser images that they grew from.
+
+        The arguments are those of `stream`. Each batch is a list of `[B, C, h, w]` in [0, 1], from fine to coarse. It
+        ends with the coarsest level, or with the images of `coarse` if those were given.
+        """
+        if n < 0:
+            raise ValueError(f"n must not be negative, not {n}")
+        if coarse is not None:
+            coarse = unit_images(coarse, "coarse")
+        given_labels = class_positions(self.config, labels, n)
+        seed = checked_seed(seed)
+        samplers = self._samplers(self._levels_finer_than(coarse))
         if coarse is not None and n > len(coarse) * draws:
             raise ValueError(f"{len(coarse)} coarse images, {draws} time(s) each, do not make {n}")
-        samplers = self._samplers(depth)
-        for start, noises, chosen in self._batches(n, seed, samplers):
-            size = len(noises[0])
-            chosen = chosen if given is None else self._block_of(given, start, size)
-            low = None if coarse is None else self._block_of(coarse, start, size, draws).float()
-            stages = [stage.clamp_(0, 1) for stage in _grow(samplers, noises, chosen, low)]
-            yield [stage[: n - start] for stage in stages + ([] if low is None else [low])]
+
+        for batch in self._noise_batches(samplers, n, seed):
+            batch_labels = batch.labels if given_labels is None else self._rows_for(batch, given_labels)
+            batch_coarse = None if coarse is None else self._rows_for(batch, coarse, repeats=draws).float()
+            pyramid = [images.clamp_(0, 1) for images in _grow(samplers, batch.noises, batch_labels, batch_coarse)]
+            if batch_coarse is not None:
+                pyramid.append(batch_coarse)
+            yield [images[: n - batch.start] for images in pyramid]
 
     def interpolate(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Tensor:
-        """[n, steps, C, H, W]: row i goes from the noise of image i of this seed to that of image i of the next."""
+        """Draw `n` sequences of `steps` images, each of which changes smoothly from one sample to another.
+
+        Sequence i goes from the noise of image i of `seed` to that of image i of `seed + 1`, and keeps one class
+        throughout. `labels` is one class or `n` classes. The result is float32 `[n, steps, C, H, W]` in [0, 1].
+        """
         limits.require_memory(2 * n * steps * self._image_bytes, self.device, f"{n * steps:,} images", "use `paths`")
         return torch.cat(list(self.paths(n, steps, labels, seed)))
 
     def paths(self, n: int, steps: int, labels: Labels = None, seed: int | None = None) -> Iterator[Tensor]:
-        """As `interpolate`, a block of rows at a time."""
+        """Yield the sequences of `interpolate` in batches `[B, steps, C, H, W]`, so that any `n` fits in memory."""
         if n < 1 or steps < 2:
             raise ValueError(f"an interpolation needs at least one row and two steps, not {n} and {steps}")
-        held = _COPIES_OF_A_PATH * min(n, self.block) * steps * self._image_bytes
-        limits.require_memory(held, self.device, f"paths of {steps:,} steps", "take fewer steps")
-        given, seed, samplers = self._checked_labels(n, labels), _checked_seed(seed), self._samplers(len(self.levels))
-        # Around a circle, not along a line, so that the noise keeps its variance.
+        held_bytes = _COPIES_OF_A_PATH * min(n, self.block) * steps * self._image_bytes
+        limits.require_memory(held_bytes, self.device, f"paths of {steps:,} steps", "take fewer steps")
+        given_labels = class_positions(self.config, labels, n)
+        seed = checked_seed(seed)
+        samplers = self._samplers(len(self.levels))
+        # A path follows a quarter of a circle. Along a straight line, the noise would lose variance in the middle.
         angles = torch.linspace(0, torch.pi / 2, steps, device=self.device)
-        ends = zip(self._batches(n, seed, samplers), self._batches(n, seed + 1, samplers))
-        for (start, first, chosen), (_, last, _) in ends:
-            rows = min(len(first[0]), n - start)
-            chosen = chosen if given is None else self._block_of(given, start, rows)
+
+        for first, last in zip(self._noise_batches(samplers, n, seed), self._noise_batches(samplers, n, seed + 1)):
+            rows = min(first.size, n - first.start)
+            row_labels = first.labels if given_labels is None else self._rows_for(first, given_labels)
+            steps_at_once = max(1, self.block // rows)
             pieces = []
-            for some in angles.split(max(1, self.block // rows)):
-                noises = [_on_circle(a[:rows], b[:rows], some) for a, b in zip(first, last)]
-                images = _grow(samplers, noises, None if chosen is None else chosen[:rows].repeat(len(some)), None)[0]
-                pieces.append(images.clamp_(0, 1).unflatten(0, (len(some), rows)))
+            for some_angles in angles.split(steps_at_once):
+                ends = zip(first.noises, last.noises)
+                noises = [_on_circle(start[:rows], end[:rows], some_angles) for start, end in ends]
+                piece_labels = None if row_labels is None else row_labels[:rows].repeat(len(some_angles))
+                images = _grow(samplers, noises, piece_labels, coarse=None)[0].clamp_(0, 1)
+                pieces.append(images.unflatten(0, (len(some_angles), rows)))
             yield torch.cat(pieces).transpose(0, 1)
 
-    def _samplers(self, depth: int) -> list[LevelSampler]:
-        return [LevelSampler(self.level(index)) for index in range(depth)]
+    @property
+    def _image_bytes(self) -> int:
+        height, width = self.config.crop
+        return torch.float32.itemsize * self.config.channels * height * width
 
-    def _batches(self, n: int, seed: int, samplers: list[LevelSampler]) -> Iterator[tuple[int, list[Tensor], Any]]:
-        """The start, each level's noise and the labels of each batch of images.
+    def _level_models(self, count: int) -> list[Level]:
+        return [self.level_model(level) for level in range(count)]
 
-        torch's kernels round differently for each size of batch, so they get whole blocks, one at a time. Native
-        layers give an image the same bits in any batch, so they get small blocks together, and no image too many.
+    def _samplers(self, count: int) -> list[LevelSampler]:
+        return [LevelSampler(level_model) for level_model in self._level_models(count)]
+
+    def _noise_batches(self, samplers: Sequence[LevelSampler], n: int, seed: int) -> Iterator[NoiseBatch]:
+        all_native = all(sampler.native for sampler in samplers)
+        return noise_batches(self._level_models(len(samplers)), n, seed, merge_blocks=all_native)
+
+    def _rows_for(self, batch: NoiseBatch, values: Tensor, repeats: int = 1) -> Tensor:
+        """Return the row of `values` for each image of the batch, where a row serves `repeats` images in turn.
+
+        A batch may go past the last image that was asked for, and the last row then fills it up.
         """
-        native, waiting = all(sampler.native for sampler in samplers), list[list[Any]]()
-        for start, size in self._blocks(n):
-            noises, labels = self._draw(seed, start, size, len(samplers))
-            if not native:
-                yield start, noises, labels
-                continue
-            waiting.append([*noises, labels])
-            first, end = start - sum(len(block[0]) for block in waiting[:-1]), min(start + size, n)
-            if end == n or end - first >= self.block:
-                joined: list[Any] = [None if p[0] is None else torch.cat(p)[: end - first] for p in zip(*waiting)]
-                yield first, joined[:-1], joined[-1]
-                waiting = []
+        rows = torch.arange(batch.start, batch.start + batch.size, device=values.device) // repeats
+        return values[rows.clamp(max=len(values) - 1)].to(self.device)
 
-    def _blocks(self, n: int) -> Iterator[tuple[int, int]]:
-        """The start and the size of each block. On a CPU they begin small, so that a few images cost little."""
-        start, most = 0, self.block
-        while start < n:
-            size = min(most, 1 << max(start.bit_length() - 3, 2)) if self.device.type == "cpu" else most
-            yield start, size
-            start += size
-
-    def _draw(self, seed: int, start: int, size: int, depth: int) -> tuple[list[Tensor], Tensor | None]:
-        def source(stream: int) -> torch.Generator:
-            return torch.Generator(self.device).manual_seed(derived_seed(seed, start, stream))
-
-        noises = [self.level(index).noise(size, source(index + 1)) for index in range(depth)]
-        if not self.classes:
-            return noises, None
-        counts = torch.tensor(self.config.class_counts, dtype=torch.float32).to(self.device, non_blocking=True)
-        return noises, torch.multinomial(counts, size, replacement=True, generator=source(0))
-
-    def _block_of(self, values: Tensor, start: int, size: int, repeats: int = 1) -> Tensor:
-        """The values of a block's images, where each value serves `repeats` images. The last fills up a short block."""
-        positions = torch.arange(start, start + size, device=values.device) // repeats
-        return values[positions.clamp(max=len(values) - 1)].to(self.device)
-
-    def _collect(self, n: int, blocks: Iterator[Tensor]) -> Tensor:
+    def _collect(self, n: int, batches: Iterator[Tensor]) -> Tensor:
+        """Copy the batches into one tensor as they come, which takes half the memory of concatenating them."""
         limits.require_memory(n * self._image_bytes, self.device, f"{n:,} images", "use `stream`")
+        # A negative n is refused, with a better message than torch's, when the first batch is asked for.
         images = torch.empty(max(n, 0), self.config.channels, *self.config.crop, device=self.device)
         if images.is_cpu:
             _core.prefer_huge_pages(images.data_ptr(), images.nbytes)
         start = 0
-        for block in blocks:
-            images[start : start + len(block)] = block
-            start += len(block)
+        for batch in batches:
+            images[start : start + len(batch)] = batch
+            start += len(batch)
         return images
 
-    def _depth(self, coarse: Tensor | None) -> int:
-        """How many levels lie above the given images."""
+    def _levels_finer_than(self, coarse: Tensor | None) -> int:
+        """Return how many levels must run to grow these images to the full size."""
         if coarse is None:
             return len(self.levels)
         shapes: list[tuple[int, ...]] = [(self.config.channels, *size) for size in self.config.sizes]
@@ -264,53 +227,22 @@ class Cascade(nn.Module):
             )
         return shapes.index(tuple(coarse.shape[1:])) + 1
 
-    def _class_positions(self) -> dict[int | str, int]:
-        """Where classes are named by numbers, a number means the class of that name. Otherwise it is a position."""
-        by_name: dict[int | str, int] = {name: position for position, name in enumerate(self.classes)}
-        numbered = [name for name in self.classes if name.removeprefix("-").isdecimal()]
-        if not numbered:
-            return by_name | {position: position for position in range(len(self.classes))}
-        return by_name | {int(name): by_name[name] for name in sorted(numbered, key=len, reverse=True)}
-
-    def _checked_labels(self, n: int, labels: Any) -> Tensor | None:
-        if n < 0:
-            raise ValueError(f"n must not be negative, not {n}")
-        if labels is None:
-            return None
-        if not self.classes:
-            raise ValueError("this model has no classes")
-        values = labels.tolist() if hasattr(labels, "tolist") else labels
-        single = isinstance(values, (int, str, float))
-        positions = self._class_positions()
-        try:
-            found = [positions[value] for value in ([values] if single else values)]
-        except KeyError as error:
-            known = terminal.some_of(self.classes, 100)
-            raise ValueError(f"there is no class {error}; the classes are {known}") from None
-        if untrained := [self.classes[position] for position in set(found) if not self.config.class_counts[position]]:
-            raise ValueError(f"the model was trained on no image of {terminal.some_of(untrained)}")
-        if not single and len(found) != n:
-            raise ValueError(f"labels must be one class or {n}, not {len(found)}")
-        return torch.tensor(found, dtype=torch.int64).expand(n)
-
 
 def _grow(
-    levels: Sequence[Callable[..., Tensor]], noises: Sequence[Tensor], labels: Tensor | None, coarse: Tensor | None
+    level_models: Sequence[Callable[..., Tensor]],
+    noises: Sequence[Tensor],
+    labels: Tensor | None,
+    coarse: Tensor | None,
 ) -> list[Tensor]:
-    """The images of these levels, fine to coarse."""
-    stages: list[Tensor] = []
-    for level, noise in reversed(list(zip(levels, noises))):
-        stages.insert(0, level(noise, stages[0] if stages else coarse, labels))
-    return stages
+    """Run the levels from the coarsest to the finest, and return their images from fine to coarse."""
+    pyramid: list[Tensor] = []
+    for level_model, noise in zip(reversed(level_models), reversed(noises)):
+        coarse = level_model(noise, coarse, labels)
+        pyramid.insert(0, coarse)
+    return pyramid
 
 
-def _on_circle(first: Tensor, last: Tensor, angles: Tensor) -> Tensor:
-    """[angles * rows, ...], from the noises [rows, ...] at the two ends."""
-    angles = angles.view(-1, *[1] * first.ndim)
-    return (angles.cos() * first + angles.sin() * last).flatten(0, 1)
-
-
-def _checked_seed(seed: int | None) -> int:
-    if seed is not None and seed < 0:
-        raise ValueError(f"seed must not be negative, not {seed}")
-    return int(torch.randint(2**62, ())) if seed is None else seed
+def _on_circle(start: Tensor, end: Tensor, angles: Tensor) -> Tensor:
+    """Return the noise [angles * rows, ...] at each angle between the noises [rows, ...] at the two ends."""
+    angles = angles.view(-1, *[1] * start.ndim)
+    return (angles.cos() * start + angles.sin() * end).flatten(0, 1)

@@ -15,12 +15,15 @@ from lapgan_fast.pyramid import filters
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
+# The sides that a cascade can generate. Coarser levels are added until the longer side is at most SMALLEST_SIDE.
 SMALLEST_SIDE, LARGEST_SIDE = 16, 256
-_GROUPS = ("all", "coarsest", "refiner", "level")
+# The tables of level settings. Each overrides those before it, and "level" holds a table for each level's number.
+_LEVEL_TABLES = ("all", "coarsest", "refiner", "level")
 # The settings that each net's weights depend on.
 GENERATOR_SETTINGS = {"generator", "generator_width", "depth", "noise", "noise_size"}
 DISCRIMINATOR_SETTINGS = {"discriminator", "discriminator_width", "depth"}
 
+# The upper limits in this file are far above any sensible value, and are there to catch typing mistakes.
 Side = Annotated[int, Field(ge=1, le=4096)]
 Size = Annotated[
     tuple[Side, Side], pydantic.BeforeValidator(lambda size: (size, size) if isinstance(size, int) else size)
@@ -33,6 +36,8 @@ class _Strict(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fal
 
 
 class LevelSettings(_Strict, frozen=True):
+    """The settings of one level. G is its generator and D its discriminator. docs/models.md explains each one."""
+
     generator: str  # a name in nets.GENERATORS, or "custom"
     discriminator: str
     generator_width: Annotated[int, Field(ge=1, le=16384)] = 64
@@ -49,25 +54,25 @@ class LevelSettings(_Strict, frozen=True):
     discriminator_pace: PositiveFloat = 1.0  # D's learning rate over G's
     betas: tuple[Fraction, Fraction] = (0.5, 0.999)
     l1: Annotated[float, Field(ge=0)] = 0.0  # the weight of a refiner's distance to the real band
-    spread: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # within that, the reward for two draws differing
+    spread: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # the reward, within `l1`, for two draws that differ
     shift: Annotated[int, Field(ge=0, le=64)] = 0  # D sees each image moved at random by up to this many pixels
-    coarse_noise: Fraction = 0.0  # the most noise on a refiner's coarse images, which readies it for generated ones
-    background_noise: Fraction = 0.0  # on all that D sees, if the images have plain backgrounds
+    coarse_noise: Fraction = 0.0  # the strongest noise that training adds to a refiner's coarse images
+    background_noise: Fraction = 0.0  # the deviation of noise on D's input, if the backgrounds are plain
     average: Fraction = 0.0  # the decay of the average of G's weights that is sampled from; 0 for none
     # Above 0, the paper's rule picks the weights to sample from, by a Parzen score after each so many steps.
     validate_every: Annotated[int, Field(ge=0)] = 0
-    share: PositiveFloat = 1.0  # of a budget in minutes
+    share: PositiveFloat = 1.0  # this level's weight when the cores and the minutes are divided
 
 
 class Settings(_Strict, frozen=True):
     """The settings of the whole cascade. Sizes that are not given follow the data."""
 
-    size: Size | None = None  # that images are loaded at
+    size: Size | None = None  # the size that images are loaded at
     channels: Literal[1, 3] | None = None
-    crop: Size | None = None  # that the cascade makes
+    crop: Size | None = None  # the size that the cascade generates
     crops: Literal["corners", "random"] = "random"
     mirror: bool = False
-    sizes: tuple[Size, ...] | None = None  # of the coarser levels
+    sizes: tuple[Size, ...] | None = None  # the sizes of levels 1, 2 and so on
     filter: Literal["binomial", "box", "linear", "lapgan"] = "binomial"
     pixels: Literal["centred", "per-channel", "per-position"] = "centred"  # how the nets' inputs are standardised
     conditional: bool = True
@@ -102,11 +107,16 @@ class Config(Settings, frozen=True):
         return self.crop, *self.sizes
 
     @property
-    def picks_by_parzen(self) -> bool:
-        return any(level.validate_every for level in self.levels)
+    def coarsest_level(self) -> int:
+        return len(self.sizes)
 
-    def role(self, index: int) -> Role:
-        return Role(self.level_sizes[index], index == len(self.sizes))
+    @property
+    def picks_by_parzen(self) -> bool:
+        """Whether the paper's rule picks the weights to sample from, in place of the validation score."""
+        return any(settings.validate_every for settings in self.levels)
+
+    def role(self, level: int) -> Role:
+        return Role(self.level_sizes[level], coarsest=level == self.coarsest_level)
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> "Config":
@@ -118,20 +128,21 @@ class Config(Settings, frozen=True):
         if len(self.levels) != len(self.level_sizes) or len(self.classes) != len(self.class_counts):
             raise ValueError("the levels do not match the sizes, or the class counts the classes")
         for fine, coarse in zip(self.level_sizes, self.sizes):
-            for pair in zip(fine, coarse):
-                filters.check_sizes(filters.describe(self.filter)[0], *pair)
+            for fine_side, coarse_side in zip(fine, coarse):
+                filters.check_sizes(filters.describe(self.filter)[0], fine_side, coarse_side)
         return self
 
 
 def validated(model: type[Model], values: Mapping[str, Any], source: str) -> Model:
-    """pydantic's first complaint, in one line."""
+    """Build `model` from the values, or raise pydantic's first complaint as one line that starts with `source`."""
     try:
         return model.model_validate(values)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         message = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
-        raise ValueError(": ".join(filter(None, [source, where, message.removeprefix("Value error, ")]))) from None
+        parts = [source, where, message.removeprefix("Value error, ")]
+        raise ValueError(": ".join(part for part in parts if part)) from None
 
 
 def presets() -> dict[str, Table]:
@@ -146,51 +157,72 @@ class Inheritance(NamedTuple):
 
 
 class Layers:
-    """A preset under overrides. A later layer wins, even with a wider table than an earlier one's."""
+    """The tables that a run's settings come from. In rising order of precedence, they are:
+
+    1. the preset, after any that it extends;
+    2. the stored settings of the run or of its parent, after `continuing`;
+    3. the user's TOML file, and then the keyword arguments.
+
+    A later layer always wins, so a keyword argument for all levels overrides the preset's value for one level.
+    """
 
     def __init__(self, preset: str, file: Path | None, overrides: Table) -> None:
-        known = presets()
-        if preset not in known:
-            raise ValueError(f"preset must be one of {', '.join(known)}, not {preset!r}")
-        self.preset, tables = preset, [known[preset]]
-        while parent := tables[0].pop("extends", None):
-            tables.insert(0, known[parent])
-        try:
-            tables += [] if file is None else [tomllib.loads(file.read_text(encoding="utf-8-sig"))]
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise ValueError(f"{file} is not TOML in UTF-8: {error}") from error
-        self.tables = [*tables, overrides]
-        self._preset_tables = len(self.tables) - 1 - (file is not None)
+        self.preset = preset
+        self._preset_tables = _preset_tables(preset)
+        self._user_tables = [overrides] if file is None else [_read_toml(file), overrides]
         self._inherited: Inheritance | None = None
-        for table in self.tables:
-            groups = [table.get(name, {}) for name in _GROUPS]
-            if not all(isinstance(group, dict) for group in groups) or not all(
-                isinstance(g, dict) for g in groups[3].values()
-            ):
-                raise ValueError("settings: all, coarsest, refiner and level.K must be tables")
-        self.settings = validated(Settings, _of_the_cascade(self.tables), "settings")
-        self._level(0, 2, {}), self._level(1, 2, {})  # A typo should not wait for the data to load.
-        if self.settings.size:  # Nor should a size that no cascade can have.
+        for table in self._user_tables:
+            _require_level_tables(table)
+        self.settings = validated(Settings, _cascade_values(self._preset_tables + self._user_tables), "settings")
+
+        # A typing mistake, or a size that no cascade can have, should be reported before the data takes time to load.
+        self._level_settings(level=0, coarsest=False, inherited={})
+        self._level_settings(level=1, coarsest=True, inherited={})
+        if self.settings.size:
             self.resolve((3, *self.settings.size), classes=[], class_counts=[], training_images=1, fingerprint="")
 
     def continuing(self, inherited: Inheritance) -> "Layers":
-        """With these settings between the preset's, which may have changed since, and the user's."""
-        layers, given = copy.copy(self), _of_the_cascade(self.tables[self._preset_tables :])
-        values = inherited.config.model_dump(include=set(Settings.model_fields))
-        if any(key in given and getattr(self.settings, key) != values[key] for key in ("size", "crop")):
-            # The other sizes follow the new one. A margin for crops stays in proportion.
-            sides = zip(self.settings.size or values["size"], values["crop"], values["size"]) if "size" in given else []
-            values |= {"crop": tuple(side * kept // old for side, kept, old in sides) or None, "sizes": None}
-        layers._inherited, layers.settings = inherited, validated(Settings, values | given, "settings")
+        """Return a copy with stored settings between the preset's, which may have changed since, and the user's."""
+        given = _cascade_values(self._user_tables)
+        stored = inherited.config.model_dump(include=set(Settings.model_fields))
+        is_resized = any(key in given and getattr(self.settings, key) != stored[key] for key in ("size", "crop"))
+        if is_resized:
+            stored["sizes"] = None  # They will follow the new size.
+            stored["crop"] = None
+            if "size" in given:  # The crop keeps its share of each side.
+                sides = zip(self.settings.size or inherited.config.size, inherited.config.crop, inherited.config.size)
+                stored["crop"] = tuple(side * old_crop // old_side for side, old_crop, old_side in sides)
+        layers = copy.copy(self)
+        layers._inherited = inherited
+        layers.settings = validated(Settings, stored | given, "settings")
         return layers
 
-    def _level(self, index: int, count: int, inherited: Table) -> LevelSettings:
-        values: Table = {}
-        for position, table in enumerate(self.tables):
-            values |= inherited if position == self._preset_tables else {}
-            values |= {key: value for key, value in table.items() if key in LevelSettings.model_fields}
-            values |= table.get("all", {}) | table.get("coarsest" if index == count - 1 else "refiner", {})
-            values |= {str(key): level for key, level in table.get("level", {}).items()}.get(str(index), {})
+    def resolve(self, shape: tuple[int, int, int], **facts: Any) -> Config:
+        """Return the whole configuration for images of `shape` (C, H, W).
+
+        `facts` are the fields of Config that describe the data.
+        """
+        channels, size = shape[0], shape[1:]
+        crop = self.settings.crop or size
+        sizes = self._coarser_sizes(crop)
+        inherited = self._inherited.levels if self._inherited else {}
+        levels = []
+        for level, level_size in enumerate((crop, *sizes)):
+            role = Role(level_size, coarsest=level == len(sizes))
+            levels.append(self._level_settings(level, role.coarsest, inherited.get(role, {})))
+
+        named = {str(key) for table in self._preset_tables + self._user_tables for key in table.get("level", {})}
+        if unknown := named - {str(level) for level in range(len(levels))}:
+            raise ValueError(f"settings: there is no level {unknown.pop()}, only 0 to {len(sizes)}")
+        values = self.settings.model_dump()
+        values |= {"size": size, "channels": channels, "crop": crop, "sizes": sizes, "levels": levels}
+        values |= facts | {"preset": self.preset, "conditional": bool(facts["classes"])}
+        return validated(Config, values, f"preset {self.preset}")
+
+    def _level_settings(self, level: int, coarsest: bool, inherited: Table) -> LevelSettings:
+        values = _level_values(self._preset_tables, level, coarsest)
+        values |= inherited
+        values |= _level_values(self._user_tables, level, coarsest)
         return validated(LevelSettings, values, "settings")
 
     def _coarser_sizes(self, crop: tuple[int, int]) -> tuple[tuple[int, int], ...]:
@@ -198,38 +230,72 @@ class Layers:
             return self.settings.sizes
         if self._inherited is None:
             return _halvings(crop)
-        return _down_to(crop, self._inherited.config.level_sizes, self.settings.filter in filters.ANY_RATIO)
-
-    def resolve(self, shape: tuple[int, int, int], **facts: Any) -> Config:
-        """For images of `shape` (C, H, W). `facts` are the fields of Config that describe the data."""
-        crop = self.settings.crop or shape[1:]
-        sizes, stored = self._coarser_sizes(crop), self._inherited.levels if self._inherited else {}
-        roles = [Role(size, index == len(sizes)) for index, size in enumerate((crop, *sizes))]
-        levels = [self._level(index, len(roles), stored.get(role, {})) for index, role in enumerate(roles)]
-        named = {str(key) for table in self.tables for key in table.get("level", {})}
-        if unknown := named - set(map(str, range(len(levels)))):
-            raise ValueError(f"settings: there is no level {unknown.pop()}, only 0 to {len(sizes)}")
-        found = {"size": shape[1:], "channels": shape[0], "crop": crop, "sizes": sizes, "levels": levels}
-        values = (
-            self.settings.model_dump() | found | facts | {"preset": self.preset, "conditional": bool(facts["classes"])}
-        )
-        return validated(Config, values, f"preset {self.preset}")
+        any_ratio = self.settings.filter in filters.ANY_RATIO
+        return _down_to(crop, self._inherited.config.level_sizes, any_ratio)
 
 
-def _of_the_cascade(tables: list[Table]) -> Table:
-    of_levels = (*_GROUPS, *LevelSettings.model_fields)
-    return {key: value for table in tables for key, value in table.items() if key not in of_levels}
+def _preset_tables(preset: str) -> list[Table]:
+    """Return the preset's table, after those of the presets that it extends."""
+    known = presets()
+    if preset not in known:
+        raise ValueError(f"preset must be one of {', '.join(known)}, not {preset!r}")
+    tables = [known[preset]]
+    while extended := tables[0].pop("extends", None):
+        tables.insert(0, known[extended])
+    return tables
+
+
+def _read_toml(file: Path) -> Table:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{file} is not TOML in UTF-8: {error}") from error
+
+
+def _require_level_tables(table: Table) -> None:
+    are_tables = all(isinstance(table.get(name, {}), dict) for name in _LEVEL_TABLES)
+    if not are_tables or not all(isinstance(inner, dict) for inner in table.get("level", {}).values()):
+        raise ValueError("settings: all, coarsest, refiner and level.K must be tables")
+
+
+def _cascade_values(tables: list[Table]) -> Table:
+    """Merge what the tables say about the whole cascade."""
+    level_keys = (*_LEVEL_TABLES, *LevelSettings.model_fields)
+    return {key: value for table in tables for key, value in table.items() if key not in level_keys}
+
+
+def _level_values(tables: list[Table], level: int, coarsest: bool) -> Table:
+    """Merge what the tables say about one level. Within a table, the more specific entry wins."""
+    values: Table = {}
+    for table in tables:
+        # A level's number is a string in TOML, and may be an int in a keyword argument.
+        by_level = {str(key): inner for key, inner in table.get("level", {}).items()}
+        values |= {key: value for key, value in table.items() if key in LevelSettings.model_fields}
+        values |= table.get("all", {})
+        values |= table.get("coarsest" if coarsest else "refiner", {})
+        values |= by_level.get(str(level), {})
+    return values
 
 
 def _down_to(size: tuple[int, int], known: tuple[tuple[int, int], ...], any_ratio: bool) -> tuple[tuple[int, int], ...]:
-    """Coarser sizes that lead from `size` to as many of the known ones as can be, halving until one is in reach."""
-    smaller = tuple(other for other in known if other != size and other[0] <= size[0] and other[1] <= size[1])
+    """Return coarser sizes that lead from `size` into a trained cascade's `known` sizes, to reuse its levels.
+
+    The size is halved until a known one is a single step away. With `any_ratio`, the filter can also take a step of
+    less than a halving.
+    """
+    smaller = tuple(other for other in known if other != size and _fits_in(other, size))
     if not smaller:
         return () if size in known or len(known) == 1 else _halvings(size)
     half = _half(size)
-    if smaller[0] == half or (any_ratio and smaller[0][0] >= half[0] and smaller[0][1] >= half[1]):
+    if smaller[0] == half or (any_ratio and _fits_in(half, smaller[0])):
         return smaller
-    return (half, *_down_to(half, known, any_ratio)) if max(half) > SMALLEST_SIDE else (half,)
+    if max(half) <= SMALLEST_SIDE:
+        return (half,)
+    return half, *_down_to(half, known, any_ratio)
+
+
+def _fits_in(inner: tuple[int, int], outer: tuple[int, int]) -> bool:
+    return inner[0] <= outer[0] and inner[1] <= outer[1]
 
 
 def _half(size: tuple[int, int]) -> tuple[int, int]:
@@ -237,6 +303,6 @@ def _half(size: tuple[int, int]) -> tuple[int, int]:
 
 
 def _halvings(size: tuple[int, int]) -> tuple[tuple[int, int], ...]:
-    """At least one, and on until the longer side is at most 16."""
+    """Halve the size at least once, and then until its longer side is at most SMALLEST_SIDE."""
     half = _half(size)
     return (half, *_halvings(half)) if max(half) > SMALLEST_SIDE else (half,)

@@ -2,27 +2,47 @@
 
 Generators end with an ordinary convolution at their level's size. Unfolding pixels from half the size is cheaper,
 but leaves a grid that the discriminator finds at once.
+
+The order in which layers are built decides which random weights each gets, and their positions are their names in a
+checkpoint. So neither may change.
 """
+
+import math
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pixel_unshuffle
 
 from lapgan_fast.nets import native
-from lapgan_fast.nets.spec import Spec, channels_last, padded_to_multiple, with_labels
+from lapgan_fast.nets.spec import Spec, ceil_div, channels_last, padded_to_multiple, same_conv, with_labels
+
+_LEAKY_SLOPE = 0.2  # as in DCGAN
+_LABEL_GAIN = 4  # At the scale of one value of the noise, a one-hot label would be lost among all the others.
+_REFINER_NOISE_GAIN = 0.3  # It sets how strong a refiner's noise is at first, against the coarse image beside it.
+_BAND_GAIN = 4  # A band is much fainter than an image, and this brings it nearer to an image's scale.
 
 
 def _leaky() -> nn.Module:
-    return nn.LeakyReLU(0.2, inplace=True)
+    return nn.LeakyReLU(_LEAKY_SLOPE, inplace=True)
 
 
 def _normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
+    """Return the layer followed by a norm and an activation. The norm would cancel its bias, so that is removed."""
     layer.bias = None
     return [layer, nn.BatchNorm2d(layer.out_channels), _leaky()]
 
 
-def _same(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
+def _halving_conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, kernel_size=4, stride=2, padding=1)
+
+
+def _doubling_conv(inputs: int, outputs: int) -> nn.ConvTranspose2d:
+    return nn.ConvTranspose2d(inputs, outputs, kernel_size=4, stride=2, padding=1)
+
+
+def _class_embedding(classes: int, features: int) -> nn.Embedding | None:
+    """Return a learnt vector for each class, which starts at zero, or None if there are no classes."""
+    return nn.Embedding.from_pretrained(torch.zeros(classes, features), freeze=False) if classes else None
 
 
 class _Residual(native.Layers):
@@ -31,80 +51,93 @@ class _Residual(native.Layers):
 
 
 class CompactGenerator(nn.Module):
+    """For the coarsest level. It projects the noise to maps of a quarter of the size, and doubles them twice."""
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.spec, width = spec, spec.width
-        self.start = (-(-spec.size[0] // 4), -(-spec.size[1] // 4), 4 * width)
-        self.project = nn.Linear(spec.noise_shape[0] + spec.classes, self.start[0] * self.start[1] * 4 * width)
+        self.spec = spec
+        width = spec.width
+        self.first_shape = (ceil_div(spec.size[0], 4), ceil_div(spec.size[1], 4), 4 * width)  # [H, W, C]
+        self.project = nn.Linear(spec.noise_shape[0] + spec.classes, math.prod(self.first_shape))
         self.layers = native.Layers(nn.BatchNorm2d(4 * width), _leaky())
-        for maps in (2 * width, width):
-            self.layers.extend(_normed(nn.ConvTranspose2d(2 * maps, maps, 4, 2, 1)))
-            self.layers.extend(_Residual(*_normed(_same(maps, maps))) for _ in range(spec.depth))
-        self.layers.append(_same(width, spec.channels))
-        # Unable to saturate, G loses to D on pure black or white and collapses. On photographs a tanh learns slower.
+        for channels in (2 * width, width):
+            self.layers.extend(_normed(_doubling_conv(2 * channels, channels)))
+            for _ in range(spec.depth):
+                self.layers.append(_Residual(*_normed(same_conv(channels, channels))))
+        self.layers.append(same_conv(width, spec.channels))
+        # On pure black or white, a generator that cannot saturate loses to the discriminator and collapses. On
+        # photographs, a tanh only slows learning.
         if spec.saturated:
             self.layers.append(nn.Tanh())
 
     def forward(self, noise: Tensor, low: None, labels: Tensor | None) -> Tensor:
-        # At a weight of one, a label would be lost among the noise.
-        code = with_labels(noise / 4, labels, self.spec.classes) * 4
-        image = self.layers(channels_last(native.run([self.project], code).view(-1, *self.start).permute(0, 3, 1, 2)))
+        code = with_labels(noise / _LABEL_GAIN, labels, self.spec.classes) * _LABEL_GAIN
+        maps = native.run([self.project], code).view(-1, *self.first_shape).permute(0, 3, 1, 2)
+        image = self.layers(channels_last(maps))
         return image[:, :, : self.spec.size[0], : self.spec.size[1]]
 
 
-class _Verdict(nn.Module):
+class _ProjectionHead(nn.Module):
     """A logit for each position, plus the agreement of its features with the class (Miyato and Koyama 2018)."""
 
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
         self.linear = nn.Linear(features, 1)
-        self.classes = nn.Embedding(classes, features, _weight=torch.zeros(classes, features)) if classes else None
+        self.classes = _class_embedding(classes, features)
 
     def forward(self, features: Tensor, labels: Tensor | None) -> Tensor:
-        """features is [B, positions, F]."""
+        """Return the logits [B, positions, 1] of features [B, positions, F]."""
         direction = self.linear.weight if self.classes is None else self.linear.weight + self.classes(labels)
         # A matrix product with one column is slower than this.
         return (features * direction[:, None]).sum(2, keepdim=True) + self.linear.bias
 
 
 class CompactDiscriminator(nn.Module):
+    """For the coarsest level. It halves the image twice, and gives one logit for all of it."""
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        width = -(-spec.width // 2)
-        self.layers = native.Layers(_same(spec.channels, width), _leaky())
-        for maps in (2 * width, 4 * width):
-            self.layers.extend(_normed(nn.Conv2d(maps // 2, maps, 4, 2, 1)))
-            self.layers.extend(layer for _ in range(spec.depth) for layer in _normed(_same(maps, maps)))
-        self.verdict = _Verdict(4 * width * -(-spec.size[0] // 4) * -(-spec.size[1] // 4), spec.classes)
+        width = ceil_div(spec.width, 2)
+        self.layers = native.Layers(same_conv(spec.channels, width), _leaky())
+        for channels in (2 * width, 4 * width):
+            self.layers.extend(_normed(_halving_conv(channels // 2, channels)))
+            for _ in range(spec.depth):
+                self.layers.extend(_normed(same_conv(channels, channels)))
+        positions = ceil_div(spec.size[0], 4) * ceil_div(spec.size[1], 4)
+        self.verdict = _ProjectionHead(4 * width * positions, spec.classes)
 
     def forward(self, image: Tensor, low: None, labels: Tensor | None) -> Tensor:
         maps = self.layers(channels_last(padded_to_multiple(image, 4)))
-        return self.verdict(maps.permute(0, 2, 3, 1).reshape(len(image), 1, -1), labels)
+        features = maps.permute(0, 2, 3, 1).reshape(len(image), 1, -1)
+        return self.verdict(features, labels)
 
 
 class DetailGenerator(nn.Module):
-    """Works at half its level's size, and with depth also at a quarter, where it sees more of the image."""
+    """A refiner. It works at half its level's size, and with depth also at a quarter, where it sees further."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.size, width, half = spec.size, spec.width, -(-spec.width // 2)
-        self.first = _same(4 * (spec.channels + 1), width)
-        self.classes = (
-            nn.Embedding(spec.classes, width, _weight=torch.zeros(spec.classes, width)) if spec.classes else None
-        )
+        self.size = spec.size
+        width = spec.width
+        # Each 2x2 block of the coarser image and of the plane of noise becomes one position.
+        self.first = same_conv(4 * (spec.channels + 1), width)
+        self.classes = _class_embedding(spec.classes, width)
         self.layers = native.Layers(_leaky())
         if spec.depth:
-            inner = (_Residual(_same(2 * width, 2 * width), _leaky()) for _ in range(2 * spec.depth))
-            down, up = nn.Conv2d(width, 2 * width, 2, 2), nn.ConvTranspose2d(2 * width, width, 2, 2)
-            self.layers.append(_Residual(down, _leaky(), *inner, up))
-            self.layers.extend(_Residual(_same(width, width), _leaky()) for _ in range(spec.depth))
-        last = nn.Conv2d(half, spec.channels, 3, padding=1, bias=False)
+            down = nn.Conv2d(width, 2 * width, kernel_size=2, stride=2)
+            up = nn.ConvTranspose2d(2 * width, width, kernel_size=2, stride=2)
+            at_a_quarter = [_Residual(same_conv(2 * width, 2 * width), _leaky()) for _ in range(2 * spec.depth)]
+            self.layers.append(_Residual(down, _leaky(), *at_a_quarter, up))
+            for _ in range(spec.depth):
+                self.layers.append(_Residual(same_conv(width, width), _leaky()))
+        last_width = ceil_div(width, 2)
+        last = nn.Conv2d(last_width, spec.channels, kernel_size=3, padding=1, bias=False)
         nn.init.zeros_(last.weight)  # An untrained refiner only enlarges.
-        self.layers.extend([_same(width, width), _leaky(), nn.ConvTranspose2d(width, half, 4, 2, 1), _leaky(), last])
+        self.layers.extend([same_conv(width, width), _leaky(), _doubling_conv(width, last_width), _leaky(), last])
 
     def forward(self, noise: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
         # Joined along the last axis of their memory, the planes stay channels-last.
-        planes = torch.cat([low.movedim(1, -1), 0.3 * noise.movedim(1, -1)], -1).movedim(-1, 1)
+        planes = torch.cat([low.movedim(1, -1), _REFINER_NOISE_GAIN * noise.movedim(1, -1)], dim=-1).movedim(-1, 1)
         planes = padded_to_multiple(planes, 4, "replicate")
         maps = native.run([self.first], channels_last(pixel_unshuffle(planes, 2)))
         if self.classes is not None:
@@ -113,30 +146,34 @@ class DetailGenerator(nn.Module):
 
 
 class PatchDiscriminator(nn.Module):
-    """Sees the band, magnified, beside the image; in the image alone the band is too faint to learn from."""
+    """For a refiner, with a logit for each patch.
+
+    It sees the band, magnified, beside the image. In the image alone, the band is too faint to learn from.
+    """
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        width, self.stride = spec.width, 4 << spec.depth
-        self.layers = native.Layers(
-            nn.Conv2d(2 * spec.channels, width, 4, 2, 1), _leaky(), *_normed(_same(width, width))
-        )
+        width = spec.width
+        self.stride = 2 ** (2 + spec.depth)
+        self.layers = native.Layers(_halving_conv(2 * spec.channels, width), _leaky())
+        self.layers.extend(_normed(same_conv(width, width)))
         for _ in range(1 + spec.depth):
-            self.layers.extend(_normed(nn.Conv2d(width, 2 * width, 4, 2, 1)))
+            self.layers.extend(_normed(_halving_conv(width, 2 * width)))
             width *= 2
-        self.verdict = _Verdict(width, spec.classes)
+        self.verdict = _ProjectionHead(width, spec.classes)
 
     def forward(self, image: Tensor, low: Tensor, labels: Tensor | None) -> Tensor:
-        maps = self.layers(channels_last(padded_to_multiple(torch.cat([image, 4 * (image - low)], 1), self.stride)))
+        planes = torch.cat([image, _BAND_GAIN * (image - low)], dim=1)
+        maps = self.layers(channels_last(padded_to_multiple(planes, self.stride)))
         return self.verdict(maps.flatten(2).mT, labels)
 
 
 def without_norms(kind: type[CompactDiscriminator | PatchDiscriminator], spec: Spec) -> nn.Module:
-    """Slower to start, but in long runs it does not overpower the generator."""
+    """Build a discriminator with no batch norms. It starts more slowly, but in long runs does not overpower G."""
     net = kind(spec)
     net.layers = native.Layers(*(layer for layer in net.layers if not isinstance(layer, nn.BatchNorm2d)))
     for layer in net.layers:
         if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight, 0.2)
+            nn.init.kaiming_normal_(layer.weight, a=_LEAKY_SLOPE)
             layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
     return net

@@ -18,7 +18,7 @@ NATIVE_NETS = (
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    """Where the hardware lacks it, bfloat16 is far slower than float32."""
+    """Resolve the setting. "auto" takes bfloat16 only where the hardware has it, since it is slow elsewhere."""
     if precision != "auto":
         return precision == "bfloat16"
     if device.type == "cuda":
@@ -28,6 +28,7 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
 
 
 def runs_natively(net: nn.Module) -> bool:
+    """Whether the net's layers can run on the native core."""
     if type(net) not in NATIVE_NETS:
         return False
     weight = next(net.parameters())
@@ -37,7 +38,7 @@ def runs_natively(net: nn.Module) -> bool:
 def arithmetic(
     natively: bool, bfloat16: bool, device: torch.device, threads: int, batches: int = 1
 ) -> AbstractContextManager[Any]:
-    """The context to call a net in. Only native layers can take several `batches` in one call."""
+    """Return the context to call a net in. Only native layers can take several `batches` in one call."""
     if natively:
         return native.enabled(native.Options(bfloat16, threads, batches))
     return torch.autocast(device.type, torch.bfloat16, enabled=bfloat16)

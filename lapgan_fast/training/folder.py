@@ -13,51 +13,56 @@ import filelock
 from lapgan_fast import files
 from lapgan_fast.config import GENERATOR_SETTINGS, Config
 from lapgan_fast.data.manifest import Manifest
-from lapgan_fast.pyramid.ops import MAX_LEVELS
 from lapgan_fast.runs import Run
 
-# These follow from the data, which the manifest checks.
+# The levels are compared one by one. The other fields follow from the data, which the manifest checks.
 _NOT_SETTINGS = {"levels", "fingerprint", "training_images", "class_counts"}
 _RETRAINING_FORMAT = 1
+_MOST_DIFFERENCES_LISTED = 3  # The error has to fit on one line.
 
 
 def require_run_or_empty(run: Run) -> None:
+    """Raise unless the folder is a readable run, is empty apart from hidden files and a lock, or does not exist."""
     if run.record.exists():
         run.read()
     elif run.folder.is_file() or any(not path.name.startswith((".", "run.lock")) for path in run.folder.glob("*")):
         raise FileExistsError(f"{run.folder} is neither a run nor an empty folder")
 
 
-def trained_levels(run: Run) -> list[int]:
-    return [index for index in range(MAX_LEVELS + 1) if run.checkpoint(index).exists()]
+def _fixed_settings(config: Config, levels: list[int], generator_only: Collection[int]) -> dict[str, Any]:
+    """Return the settings of the cascade and of these levels that resuming must not change, in one flat table."""
+    values = config.model_dump(exclude=_NOT_SETTINGS)
+    for level, settings in enumerate(config.levels):
+        if level in levels:
+            # If a level's checkpoint holds nothing but its generator, its other settings may change.
+            included = GENERATOR_SETTINGS if level in generator_only else None
+            fixed = settings.model_dump(include=included, exclude={"share"})
+            values |= {f"level.{level}.{key}": value for key, value in fixed.items()}
+    return values
 
 
-def _differences(old: Config, new: Config, levels: list[int], packed: Collection[int] = ()) -> list[str]:
-    """In the settings of the cascade and of these levels."""
-
-    def flat(config: Config) -> dict[str, Any]:
-        values = config.model_dump(exclude=_NOT_SETTINGS)
-        for index, level in enumerate(config.levels):
-            if index in levels:
-                # A packed level holds nothing but its generator, so its other settings may change.
-                fixed = level.model_dump(include=GENERATOR_SETTINGS if index in packed else None, exclude={"share"})
-                values |= {f"level.{index}.{key}": value for key, value in fixed.items()}
-        return values
-
-    before, after = flat(old), flat(new)
-    return [
-        f"{key} was {value} and is now {after[key]}" for key, value in before.items() if after.get(key, value) != value
-    ]
+def _differences(old: Config, new: Config, levels: list[int], generator_only: Collection[int] = ()) -> list[str]:
+    """Describe each fixed setting of the cascade, or of these levels, that has changed."""
+    before = _fixed_settings(old, levels, generator_only)
+    after = _fixed_settings(new, levels, generator_only)
+    changed = [key for key in before if key in after and after[key] != before[key]]
+    return [f"{key} was {before[key]} and is now {after[key]}" for key in changed]
 
 
-def require_same_settings(run: Run, config: Config, afresh: list[int]) -> None:
-    kept = [index for index in trained_levels(run) if index not in afresh]
-    packed = [index for index in kept if run.is_packed(index)]
-    if trained_levels(run) and (changes := _differences(run.read()[0], config, kept, packed)):
-        raise ValueError(f"{run.folder} was trained with other settings ({'; '.join(changes[:3])}); {run.way_on()}")
+def _require_same_settings(run: Run, config: Config, afresh: list[int]) -> None:
+    trained = run.trained_levels()
+    if not trained:
+        return
+    kept = [level for level in trained if level not in afresh]
+    generator_only = [level for level in kept if run.has_only_generator(level)]
+    stored, _ = run.read()
+    if changes := _differences(stored, config, kept, generator_only):
+        listed = "; ".join(changes[:_MOST_DIFFERENCES_LISTED])
+        raise ValueError(f"{run.folder} was trained with other settings ({listed}); {run.advice_to_use_init()}")
 
 
 def _unfinished_retraining(run: Run) -> list[int]:
+    """Return the levels whose retraining was interrupted."""
     return json.loads(run.retraining.read_bytes())["levels"] if run.retraining.exists() else []
 
 
@@ -67,20 +72,20 @@ def _name_to_set_aside(path: Path) -> Path:
 
 
 def _forget_best_of_untrained_levels(run: Run, config: Config) -> None:
-    """Before they get new checkpoints, which would make their old best weights count again."""
-    if len(trained_levels(run)) < len(config.levels) and (best := run.read_best()) is not None:
+    """Drop the best weights of levels that have no checkpoint, before a new checkpoint makes them count again."""
+    if len(run.trained_levels()) < len(config.levels) and (best := run.read_best()) is not None:
         with files.replacing(_name_to_set_aside(run.best)) as partial:
             shutil.copy(run.best, partial)
-        run.save_best(best)
+        run.save_best(best)  # read_best has left those levels out.
 
 
 def _start_afresh(run: Run, config: Config, levels: list[int]) -> None:
-    """Sets the levels' files aside, unless this is the same retraining as one that was interrupted."""
+    """Set the levels' files aside, unless this is the same retraining as one that was interrupted."""
     unfinished = _unfinished_retraining(run)
-    for index in levels:
-        if index in unfinished and not _differences(run.read()[0], config, [index]):
+    for level in levels:
+        if level in unfinished and not _differences(run.read()[0], config, [level]):
             continue
-        for path in (run.checkpoint(index), run.log(index)):
+        for path in (run.checkpoint(level), run.log(level)):
             if path.exists():
                 path.rename(_name_to_set_aside(path))
     _note_retraining(run, sorted({*unfinished, *levels}))
@@ -97,7 +102,7 @@ def _note_retraining(run: Run, levels: list[int]) -> None:
 def claimed(
     run: Run, config: Config, origin: dict[str, Any], manifest: Manifest, levels: list[int], retrain: bool
 ) -> Iterator[None]:
-    """Holds the folder against other trainers while `levels` are trained, once its record agrees with ours."""
+    """Lock the folder while `levels` are trained. On entry, check its stored settings and update its record."""
     with files.writing(run.folder):
         run.folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -105,15 +110,16 @@ def claimed(
     except filelock.Timeout:
         raise BlockingIOError(f"another trainer is working in {run.folder}") from None
     with lock:
-        require_same_settings(run, config, levels if retrain else [])
+        _require_same_settings(run, config, afresh=levels if retrain else [])
         for leftover in run.folder.glob(files.PARTIAL_PATTERN):
             leftover.unlink(missing_ok=True)
         if not run.record.exists():
-            run.write(config, origin)  # First, since any other file would make this a folder that is not a run.
+            # This comes first, since after a crash any other file would make this a folder that is not a run.
+            run.write(config, origin)
         if retrain:
             _start_afresh(run, config, levels)
         _forget_best_of_untrained_levels(run, config)
         manifest.save(run.manifest)
         run.write(config, origin)
         yield
-        _note_retraining(run, [index for index in _unfinished_retraining(run) if index not in levels])
+        _note_retraining(run, [level for level in _unfinished_retraining(run) if level not in levels])

@@ -1,7 +1,6 @@
 """A training step as one CUDA graph. Small nets spend their time on launches, and a replay is a single launch."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +11,12 @@ _EAGER_CALLS = 2
 
 
 class GraphedStep:
-    """Calls `function`, which must never wait for the device, on tensors that keep their shapes."""
+    """Replays `function` as a CUDA graph. It must never wait for the device, and its inputs must keep their shapes."""
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
-        self._function, self._device, self._calls = function, device, 0
+        self._function = function
+        self._device = device
+        self._calls = 0
         # Graphs that shared the default generator would race for its seed when they run side by side.
         self._random = torch.Generator(device)
         self._spare_stream = torch.cuda.Stream(device)
@@ -23,13 +24,17 @@ class GraphedStep:
         self._constants: Any = None
 
     def __call__(self, seed: int, constants: Any, *inputs: Tensor) -> Tensor:
-        """`constants` stands for the Python values that the function reads. When they change it is captured again."""
+        """Return `function(*inputs)`, with random numbers from `seed`.
+
+        `constants` stands for the Python values that the function reads. When they change, it is captured again.
+        """
         self._calls += 1
         if self._calls <= _EAGER_CALLS:
             return self._function(*inputs)
         if self._graph is None or constants != self._constants:
             self._drop_graph()
-            self._graph, self._constants = self._captured(inputs), constants
+            self._graph = self._captured(inputs)
+            self._constants = constants
         for kept, given in zip(self._inputs, inputs, strict=True):
             kept.copy_(given)
         self._random.manual_seed(seed)
@@ -37,7 +42,7 @@ class GraphedStep:
         return self._output.clone()
 
     def _drop_graph(self) -> None:
-        """Before the next capture, never after it.
+        """Destroy the graph. This must come before the next capture, never after it.
 
         From torch 2.12, destroying a graph frees the cuBLAS workspace of the stream that it was captured on. A newer
         graph of that stream would go on writing there (pytorch/pytorch#193402).
@@ -48,7 +53,8 @@ class GraphedStep:
             self._graph = None
 
     def _captured(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
-        self._inputs, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
+        self._inputs = [tensor.clone() for tensor in inputs]  # A graph always reads the same memory.
+        graph = torch.cuda.CUDAGraph()
         # cuBLAS keeps a workspace for each stream, so graphs captured on one stream could not run side by side.
         stream = torch.cuda.current_stream(self._device)
         if stream == torch.cuda.default_stream(self._device):
@@ -62,23 +68,3 @@ class GraphedStep:
         finally:
             default.graphsafe_set_state(before)
         return graph
-
-
-class LevelStream:
-    """A level's own stream on a GPU, with a short queue, so that levels overlap and each goes at its own pace."""
-
-    def __init__(self, device: torch.device, alone: bool = False) -> None:
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and not alone else None
-        self._ends: list[torch.cuda.Event] = []
-        if self.stream is not None:
-            self.stream.wait_stream(torch.cuda.current_stream(device))
-
-    def entered(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
-
-    def has_room(self) -> bool:
-        return len(self._ends) < 2 or self._ends[0].query()
-
-    def mark_step(self) -> None:
-        if self.stream is not None:
-            self._ends = [*self._ends[-1:], self.stream.record_event()]

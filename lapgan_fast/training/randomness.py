@@ -11,13 +11,18 @@ DEFAULT_GENERATOR_LOCK = threading.RLock()
 
 
 def seed_default(device: torch.device, seed: int) -> None:
+    """Seed the default generators of the CPU and of this device. `torch.manual_seed` would seed every GPU's."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
 class LevelRandom:
-    """On the CPU, a generator of the level's own. A GPU's levels share one thread, and use the default generator."""
+    """A level's random numbers.
+
+    On the CPU it has its own `generator`. On a GPU that is None: the levels share one thread, so they can use the
+    default generator and seed it before each step.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -31,7 +36,7 @@ class LevelRandom:
 
     @contextmanager
     def as_default(self) -> Iterator[None]:
-        """For code that cannot be handed a generator. One thread at a time is in here."""
+        """Lend the level's state to the default generator, for code that cannot be handed one. Threads take turns."""
         if self.generator is None:
             yield
             return

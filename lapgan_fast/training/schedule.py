@@ -13,9 +13,9 @@ from rich.progress import Progress as Bars
 
 from lapgan_fast import backends, nets
 from lapgan_fast.config import Config
-from lapgan_fast.training.graphs import LevelStream
 from lapgan_fast.training.loop import LevelLoop
 from lapgan_fast.training.signals import Stop
+from lapgan_fast.training.streams import LevelStream
 
 # With this many pixels in a batch, torch's own kernels fill every core, and levels gain nothing by sharing them.
 _PIXELS_THAT_FILL_THE_CORES = 2**16
@@ -24,43 +24,54 @@ _TURN_SECONDS = 0.5
 
 
 class Allotment(NamedTuple):
-    """Of the machine. It depends only on the settings and the cores, since torch's results depend on its threads."""
+    """How the levels divide the machine.
 
-    workers: int  # levels that take steps at one time
-    threads: dict[int, int]  # of torch, for each level
-    time: dict[int, float]  # the share of the run's minutes for which each level has a worker
+    It depends only on the settings and the number of cores, because torch's results depend on its number of threads.
+    """
+
+    workers: int  # the number of levels that take steps at one time
+    threads: dict[int, int]  # torch's number of threads, by level
+    time_shares: dict[int, float]  # the share of the run's minutes for which a level has a worker, by level
 
 
 def allot(config: Config, levels: Sequence[int], device: torch.device, cores: int) -> Allotment:
-    shares = {index: config.levels[index].share for index in levels}
-    if device.type == "cuda":  # One thread queues the steps of all, and they overlap on the device.
-        return Allotment(1, dict.fromkeys(levels, cores), dict.fromkeys(levels, 1.0))
-    if device.type != "cpu" or any(_fills_the_cores(config, index) for index in levels):
-        return Allotment(1, dict.fromkeys(levels, cores), _time_shares(shares, 1))
+    """Divide the cores and the time among these levels, in proportion to their setting `share`."""
+    shares = {level: config.levels[level].share for level in levels}
+    all_cores = dict.fromkeys(levels, cores)
+    if device.type == "cuda":  # One thread queues the steps of all levels, and they overlap on the device.
+        return Allotment(workers=1, threads=all_cores, time_shares=dict.fromkeys(levels, 1.0))
+    if device.type != "cpu" or any(_fills_the_cores(config, level) for level in levels):
+        return Allotment(workers=1, threads=all_cores, time_shares=_time_shares(shares, workers=1))
     threads = dict.fromkeys(levels, 1)
     for _ in range(cores - len(levels)):
-        threads[max(levels, key=lambda index: shares[index] / threads[index])] += 1
+        neediest = max(levels, key=lambda level: shares[level] / threads[level])
+        threads[neediest] += 1
     workers = min(cores, len(levels))
     return Allotment(workers, threads, _time_shares(shares, workers))
 
 
-def _fills_the_cores(config: Config, index: int) -> bool:
-    settings, (height, width) = config.levels[index], config.level_sizes[index]
+def _fills_the_cores(config: Config, level: int) -> bool:
+    settings = config.levels[level]
+    height, width = config.level_sizes[level]
     native = {settings.generator, settings.discriminator} <= nets.NATIVE_NAMES
     return not native and settings.batch_size * height * width >= _PIXELS_THAT_FILL_THE_CORES
 
 
 def _time_shares(shares: dict[int, float], workers: int) -> dict[int, float]:
-    """In proportion to the shares, adding up to the workers, and with none above one."""
-    result, rest = dict[int, float](), sum(shares.values())
-    for index in sorted(shares, key=shares.__getitem__, reverse=True):
-        result[index] = min(1.0, (workers - sum(result.values())) * shares[index] / rest)
-        rest -= shares[index]
-    return result
+    """Divide the workers' time in proportion to the shares. No level can use more than all of one worker's time."""
+    time_shares: dict[int, float] = {}
+    shares_left = sum(shares.values())
+    for level in sorted(shares, key=lambda level: shares[level], reverse=True):
+        time_left = workers - sum(time_shares.values())
+        time_shares[level] = min(1.0, time_left * shares[level] / shares_left)
+        shares_left -= shares[level]
+    return time_shares
 
 
 @dataclass(eq=False)
 class _Job:
+    """One level's part of a round."""
+
     loop: LevelLoop
     steps: Iterator[None]
     stream: LevelStream
@@ -72,10 +83,13 @@ class _Queue:
     """The unfinished levels. A free worker takes the one that has used the least of its budget."""
 
     def __init__(self, jobs: list[_Job], cores: int) -> None:
-        self._jobs, self._cores, self._lock = jobs, cores, threading.Lock()
+        self._jobs = jobs
+        self._cores = cores
+        self._lock = threading.Lock()
 
     @contextmanager
     def _turn(self) -> Iterator[_Job | None]:
+        """Hold the next job, or give None if all are taken. A job that raises stays taken, so it is not run again."""
         with self._lock:
             free = [job for job in self._jobs if not job.taken]
             job = min(free, key=lambda job: (not job.stream.has_room(), job.loop.used), default=None)
@@ -86,6 +100,7 @@ class _Queue:
             job.taken = False
 
     def work(self) -> None:
+        """Take turns at the levels until none is left for this worker."""
         while True:
             with self._turn() as job:
                 if job is None:  # Each of the remaining levels has a worker, which will take it again.
@@ -95,16 +110,19 @@ class _Queue:
                         self._jobs.remove(job)
 
     def _advance(self, job: _Job) -> bool:
-        """Take a turn's steps. Returns whether any are left."""
+        """Take one turn's steps, and return whether the level has more to take in this round."""
         trainer = job.loop.trainer
         if torch.get_num_threads() != job.threads:
             torch.set_num_threads(job.threads)  # for this thread alone
         # The cores of finished levels go to the native layers of the others.
         trainer.native_threads = max(job.threads, self._cores // len(self._jobs))
+        # On a GPU a turn is one step, so that every level's stream stays supplied.
         end = time.monotonic() + (0 if trainer.device.type == "cuda" else _TURN_SECONDS)
         while job.stream.has_room():
             with job.stream.entered():
-                if next(job.steps, job) is job:
+                try:
+                    next(job.steps)
+                except StopIteration:
                     return False
             job.stream.mark_step()
             if time.monotonic() >= end:
@@ -113,12 +131,13 @@ class _Queue:
 
 
 class Scheduler(ExitStack):
-    """Holds the levels' logs and streams while it is entered."""
+    """Runs rounds of the levels. While it is entered, it holds their logs and streams and the worker threads."""
 
     def __init__(self, loops: Sequence[LevelLoop], allotment: Allotment) -> None:
         super().__init__()
-        self._loops, self._allotment = loops, allotment
-        self._streams = {loop.index: LevelStream(loop.trainer.device, alone=len(loops) == 1) for loop in loops}
+        self._loops = loops
+        self._allotment = allotment
+        self._streams = {loop.level: LevelStream(loop.trainer.device, alone=len(loops) == 1) for loop in loops}
 
     def __enter__(self) -> "Scheduler":
         with ExitStack() as stack:
@@ -129,21 +148,23 @@ class Scheduler(ExitStack):
         return self
 
     def train(self, loops: Sequence[LevelLoop], stop: Stop, bars: Bars) -> None:
-        """One round of these levels. After a signal, or an error in one level, the others save and stop."""
-        cores, backend = torch.get_num_threads(), backends.choice.forced
-        threads, streams = self._allotment.threads, self._streams
-        queue = _Queue(
-            [_Job(loop, loop.steps(stop, bars), streams[loop.index], threads[loop.index]) for loop in loops], cores
-        )
+        """Train these levels for one round. After a signal, or an error in one level, the others save and stop."""
+        cores = torch.get_num_threads()
+        backend = backends.choice.forced
+        jobs = [
+            _Job(loop, loop.steps(stop, bars), self._streams[loop.level], self._allotment.threads[loop.level])
+            for loop in loops
+        ]
+        queue = _Queue(jobs, cores)
 
         def work() -> None:
-            backends.choice.forced = backend
+            backends.choice.forced = backend  # `lf.backend` holds only in the caller's thread.
             try:
                 queue.work()
             except BaseException as error:
                 stop.requested = True
                 if isinstance(error, Exception) and len(loops) > 1:
-                    queue.work()
+                    queue.work()  # The other levels see the request at their next step, and save.
                 raise
 
         helpers = [self._pool.submit(work) for _ in range(self._allotment.workers - 1)]

@@ -17,15 +17,18 @@ class Stop:
 @contextmanager
 def deferred_signals() -> Iterator[Stop]:
     """Ctrl-C, SIGTERM and a hang-up wait until the step has ended and is saved. A second Ctrl-C acts at once."""
-    stop, numbers = Stop(), [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, training goes on.
-        numbers.append(signal.SIGHUP)
-    numbers = numbers if threading.current_thread() is threading.main_thread() else []
+    stop = Stop()
+    numbers = []
+    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, training goes on.
+            numbers.append(signal.SIGHUP)
     before = {number: signal.getsignal(number) for number in numbers}
 
     def defer(number: int, _: object) -> None:
         stop.requested = True
-        if number == signal.SIGINT:  # The others may come twice with no one asking, from a shell and from the kernel.
+        # Only a second Ctrl-C means "stop now". The others can come twice for one event, from the shell and the kernel.
+        if number == signal.SIGINT:
             signal.signal(number, before[signal.SIGINT])
 
     for number in numbers:

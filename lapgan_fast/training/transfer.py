@@ -1,25 +1,25 @@
-"""Starting a new run from another's weights."""
+"""Starting a new run, the child, from the settings and weights of another, its parent."""
 
-import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
 
 from lapgan_fast import nets, runs, terminal
-from lapgan_fast.cascade import derived_seed, net_spec
 from lapgan_fast.config import DISCRIMINATOR_SETTINGS, GENERATOR_SETTINGS, Config, Inheritance, Layers
+from lapgan_fast.level_model import net_spec
 from lapgan_fast.nets.spec import Spec
+from lapgan_fast.noise import derived_seed
 from lapgan_fast.runs import Progress, Run, Weights
+from lapgan_fast.training.class_weights import with_classes
 from lapgan_fast.training.randomness import seed_default
 
-_IN_A_LEVEL = "generator."  # what comes before the names of a generator's tensors
+_GENERATOR_PREFIX = "generator."  # of the generator's tensors, among the weights of a Level
 
 
 def name_of(run: str | os.PathLike[str]) -> str:
-    """As a child's run.json records it."""
+    """Return the name under which a child's run.json records this parent."""
     folder = runs.folder_of(run)
     return runs.SHIPPED_NAME if folder == runs.SHIPPED else str(folder.expanduser().resolve())
 
@@ -29,132 +29,112 @@ class Parent:
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.run = Run(runs.folder_of(name))
-        self.config = self.run.read()[0]
+        self.config, _ = self.run.read()
         self.name = name_of(name)
-        self._trained = [index for index in range(len(self.config.levels)) if self.run.checkpoint(index).exists()]
-        if not self._trained:
+        self._trained_levels = [level for level in self.run.trained_levels() if level < len(self.config.levels)]
+        if not self._trained_levels:
             raise ValueError(f"{self.run.folder} has no weights yet to start from")
 
-    @functools.cached_property
-    def _is_packed(self) -> bool:
-        return any(self.run.is_packed(index) for index in self._trained)
+    def child_preset(self) -> str:
+        """Return the preset for a child that names none.
 
-    @property
-    def preset(self) -> str:
-        """A packed run has no discriminators, and new ones need settings that let them catch up."""
-        return "fine-tune" if self.config.preset in ("default", "large") and self._is_packed else self.config.preset
+        An exported run has no discriminators, and new ones need the settings of "fine-tune" to catch up.
+        """
+        has_default_nets = self.config.preset in ("default", "large")
+        if has_default_nets and any(self.run.has_only_generator(level) for level in self._trained_levels):
+            return "fine-tune"
+        return self.config.preset
 
     def inherited(self, layers: Layers) -> Layers:
-        """Under the parent's own preset a level keeps all its settings, and under another only its generator's."""
+        """Return the child's layers of settings, with the parent's among them.
+
+        Under the parent's own preset a level keeps all its settings, and under another only its generator's.
+        """
         kept = None if layers.preset == self.config.preset else GENERATOR_SETTINGS
-        levels = {
-            self.config.role(index): self.config.levels[index].model_dump(include=kept) for index in self._trained
+        by_role = {
+            self.config.role(level): self.config.levels[level].model_dump(include=kept)
+            for level in self._trained_levels
         }
-        # Whether there are classes follows the new data.
-        return layers.continuing(Inheritance(self.config.model_copy(update={"conditional": True}), levels))
+        config = self.config.model_copy(update={"conditional": True})  # The child has classes if its own data does.
+        return layers.continuing(Inheritance(config, by_role))
 
-    def matches(self, config: Config) -> dict[int, int]:
-        """For each level of the new run that fits one of ours, that level."""
-        ours = {self.config.role(index): index for index in self._trained}
-        found = {index: ours[config.role(index)] for index in range(len(config.levels)) if config.role(index) in ours}
-        if config.channels != self.config.channels or config.pixels != self.config.pixels:
+    def matching_levels(self, child: Config) -> dict[int, int]:
+        """Map the child's levels to the parent's levels of the same role. Raise if the child cannot start from them."""
+        if child.channels != self.config.channels or child.pixels != self.config.pixels:
             raise ValueError(f"a run that starts from {self.name} must keep its channels and pixels settings")
-        if not found:
-            theirs, our_sizes = (_sizes(some.level_sizes) for some in (config, self.config))
-            raise ValueError(f"no level of {self.name} ({our_sizes}) fits the new run ({theirs}); change `size=`")
-        for index, old in found.items():
-            before, after = (
-                level.model_dump(include=GENERATOR_SETTINGS)
-                for level in (self.config.levels[old], config.levels[index])
+        by_role = {self.config.role(level): level for level in self._trained_levels}
+        child_roles = [child.role(level) for level in range(len(child.levels))]
+        matches = {level: by_role[role] for level, role in enumerate(child_roles) if role in by_role}
+        if not matches:
+            raise ValueError(
+                f"no level of {self.name} ({_sizes_text(self.config.level_sizes)}) fits the new run "
+                f"({_sizes_text(child.level_sizes)}); change `size=`"
             )
-            if changed := [key for key in before if before[key] != after[key]]:
-                was = f"{changed[0]} was {before[changed[0]]}"
-                raise ValueError(f"level {index} must keep its generator's shape to start from {self.name}: {was}")
-        return found
+        for level, parent_level in matches.items():
+            for key, old_value in self.config.levels[parent_level].model_dump(include=GENERATOR_SETTINGS).items():
+                if getattr(child.levels[level], key) != old_value:
+                    raise ValueError(
+                        f"level {level} must keep its generator's shape to start from {self.name}: "
+                        f"{key} was {old_value}"
+                    )
+        return matches
 
-    def _adapted(self, weights: Weights, index: int, build: nets.Factory, spec: Spec, config: Config) -> Weights:
-        """A net of our level `index` for the new run. A user's own net may have changed since, so it is checked."""
-        as_it_was = build(replace(spec, classes=len(self.config.classes)))
-        runs.load_weights(as_it_was, weights, self.run.checkpoint(index))
-        return _with_classes(weights, build, spec, self.config.classes, config.classes)
-
-    def seed_checkpoints(
-        self,
-        run: Run,
-        config: Config,
-        factories: tuple[nets.Factory | None, nets.Factory | None],
-        afresh: Sequence[int],
+    def write_first_checkpoints(
+        self, run: Run, child: Config, factories: nets.Factories, afresh: Sequence[int]
     ) -> None:
-        """Write our weights as step 0 of each level that fits, has no checkpoint yet, and is not to start afresh."""
-        generators = self.run.sampled_weights(self.config)
-        matches = {index: old for index, old in self.matches(config).items() if index not in afresh}
-        for index, old in matches.items():
-            if run.checkpoint(index).exists():
+        """Write the parent's weights as step 0 of each level that matches, has no checkpoint and is not in `afresh`."""
+        sampled = self.run.sampled_weights(self.config)
+        matches = {level: old for level, old in self.matching_levels(child).items() if level not in afresh}
+        for level, parent_level in matches.items():
+            if run.checkpoint(level).exists():
                 continue
-            seed_default(torch.device("cpu"), derived_seed(config.seed, index))
-            settings = config.levels[index]
-            spec = net_spec(config, index, settings.generator_width)
-            build = nets.find(nets.GENERATORS, settings.generator, spec, factories[0])
-            own = {
-                key.removeprefix(_IN_A_LEVEL): value
-                for key, value in generators[old].items()
-                if key.startswith(_IN_A_LEVEL)
-            }
-            moved = self._adapted(own, old, build, spec, config)
-            tensors = {f"current.{_IN_A_LEVEL}{key}": value for key, value in moved.items()}
-            tensors |= {f"current.{key}": generators[old][key].float() for key in ("mean", "deviation")}
+            seed_default(torch.device("cpu"), derived_seed(child.seed, level))  # for any weights that are new
+            tensors = self._generator_tensors(sampled[parent_level], parent_level, child, level, factories.generator)
+            tensors |= self._discriminator_tensors(parent_level, child, level, factories.discriminator)
+            run.save(level, tensors, Progress())
 
-            discriminator = self.run.restore(old)[0].get("discriminator")
-            shapes = [some.model_dump(include=DISCRIMINATOR_SETTINGS) for some in (settings, self.config.levels[old])]
-            if discriminator and shapes[0] == shapes[1]:
-                spec = net_spec(config, index, settings.discriminator_width)
-                build = nets.find(nets.DISCRIMINATORS, settings.discriminator, spec, factories[1])
-                moved = self._adapted(discriminator, old, build, spec, config)
-                tensors |= {f"discriminator.{key}": value for key, value in moved.items()}
-            run.save(index, tensors, Progress())
-        new = [size for index, size in enumerate(config.level_sizes) if index not in matches]
-        kept = _sizes([config.level_sizes[index] for index in matches])
-        terminal.note(f"From {self.name}: the levels of {kept}" + (f". New: {_sizes(new)}" if new else ""))
+        kept_sizes = [child.level_sizes[level] for level in matches]
+        new_sizes = [size for level, size in enumerate(child.level_sizes) if level not in matches]
+        note = f"From {self.name}: the levels of {_sizes_text(kept_sizes)}"
+        terminal.note(f"{note}. New: {_sizes_text(new_sizes)}" if new_sizes else note)
+
+    def _generator_tensors(
+        self, weights: Weights, parent_level: int, child: Config, level: int, custom: nets.Factory | None
+    ) -> Weights:
+        """Return the group "current" of the child's checkpoint, from the `weights` of the parent's Level."""
+        settings = child.levels[level]
+        spec = net_spec(child, level, settings.generator_width)
+        build = nets.find(nets.GENERATORS, settings.generator, spec, custom)
+        generator = {
+            name.removeprefix(_GENERATOR_PREFIX): tensor
+            for name, tensor in weights.items()
+            if name.startswith(_GENERATOR_PREFIX)
+        }
+        adapted = self._adapted(generator, parent_level, build, spec, child)
+        tensors = {f"current.{_GENERATOR_PREFIX}{name}": tensor for name, tensor in adapted.items()}
+        return tensors | {f"current.{name}": weights[name].float() for name in ("mean", "deviation")}
+
+    def _discriminator_tensors(
+        self, parent_level: int, child: Config, level: int, custom: nets.Factory | None
+    ) -> Weights:
+        """Return the group "discriminator" of the child's checkpoint, or nothing if the parent has none that fits."""
+        settings = child.levels[level]
+        groups, _ = self.run.restore(parent_level)
+        old_shape = self.config.levels[parent_level].model_dump(include=DISCRIMINATOR_SETTINGS)
+        if "discriminator" not in groups or settings.model_dump(include=DISCRIMINATOR_SETTINGS) != old_shape:
+            return {}
+        spec = net_spec(child, level, settings.discriminator_width)
+        build = nets.find(nets.DISCRIMINATORS, settings.discriminator, spec, custom)
+        adapted = self._adapted(groups["discriminator"], parent_level, build, spec, child)
+        return {f"discriminator.{name}": tensor for name, tensor in adapted.items()}
+
+    def _adapted(self, weights: Weights, parent_level: int, build: nets.Factory, spec: Spec, child: Config) -> Weights:
+        """Return the weights of one of the parent's nets, adapted to the child's classes."""
+        # A user's own net may have changed since the parent was trained. Loading the weights checks that they fit it.
+        parents_net = build(replace(spec, classes=len(self.config.classes)))
+        runs.load_weights(parents_net, weights, self.run.checkpoint(parent_level))
+        return with_classes(weights, build, spec, self.config.classes, child.classes)
 
 
-def _sizes(sizes: Sequence[tuple[int, int]]) -> str:
+def _sizes_text(sizes: Sequence[tuple[int, int]]) -> str:
     return ", ".join(f"{height}x{width}" for height, width in sizes)
-
-
-def _with_classes(
-    weights: Weights, build: Callable[[Spec], nn.Module], spec: Spec, old: Sequence[str], new: Sequence[str]
-) -> Weights:
-    """A net's weights for the classes `new`, from those for the classes `old`.
-
-    A class keeps its weights by name, and a new one starts as the mean of the old ones. Nets have their classes last
-    along whichever axis of a tensor grows with them.
-    """
-    fresh = build(spec).state_dict()
-    if tuple(old) == tuple(new):
-        return {key: weights[key].to(value.dtype) for key, value in fresh.items()}
-    with_one_more = build(replace(spec, classes=len(new) + 1)).state_dict()
-    moved = {}
-    for key, value in fresh.items():
-        if key not in weights:  # Only nets with classes have it.
-            moved[key] = value
-            continue
-        source = weights[key].to(value.dtype)
-        grows = [axis for axis, sides in enumerate(zip(value.shape, with_one_more[key].shape)) if sides[0] != sides[1]]
-        if old and new and grows:
-            source = _reordered(source, grows[0], old, new)
-        moved[key] = _fitted(source, value.shape)
-    return moved
-
-
-def _reordered(weights: Tensor, axis: int, old: Sequence[str], new: Sequence[str]) -> Tensor:
-    others, classes = weights.movedim(axis, 0).tensor_split([weights.shape[axis] - len(old)])
-    rows = [classes[old.index(name)] if name in old else classes.mean(0) for name in new]
-    return torch.cat([others, torch.stack(rows)]).movedim(0, axis)
-
-
-def _fitted(weights: Tensor, shape: torch.Size) -> Tensor:
-    """Inputs that came with having classes are cut off, or start at zero."""
-    common = tuple(slice(min(sides)) for sides in zip(weights.shape, shape))
-    fitted = weights.new_zeros(shape)
-    fitted[common] = weights[common]
-    return fitted

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 
@@ -22,16 +21,17 @@ _CLEARLY_WORSE = 0.10
 
 @dataclass(frozen=True)
 class Entry:
-    """One scoring."""
+    """One scoring, as validation.json stores it."""
 
     steps: list[int]  # of each level
     seconds: float  # the most that any level had trained for
     score: float | None  # None if the samples were not finite
-    floor: float
+    floor: float  # the score of the training images themselves
     kept: bool  # whether these weights became the best
 
 
 def history(run: Run) -> list[Entry]:
+    """Return the run's scorings so far, oldest first."""
     if not run.validation.exists():
         return []
     try:
@@ -44,7 +44,7 @@ def history(run: Run) -> list[Entry]:
 
 
 class Validator:
-    """For a run whose `levels` are being trained. The others keep the weights that they are sampled from."""
+    """Scores a run whose `levels` are being trained. Its other levels keep the weights that they are sampled from."""
 
     def __init__(
         self,
@@ -56,58 +56,77 @@ class Validator:
         device: torch.device,
         generator: nets.Factory | None,
     ) -> None:
-        self.run, self.config, self._levels = run, config, levels
-        self._device, self._generator = device, generator
+        self.run = run
+        self.config = config
+        self._levels = levels
+        self._device = device
+        self._generator = generator
         self._score = ValidationScore(train, validation, config.crop, device)
-        self._images = f"{train.fingerprint()} {validation.fingerprint()}"
+        self._fingerprints = f"{train.fingerprint()} {validation.fingerprint()}"
         self.history = history(run)
 
     def summary(self) -> str:
-        """Of the latest score, in words."""
+        """Describe the latest score in one line."""
         if not self.history:
             return "Validation score: none yet"
-        last, kept = self.history[-1], [entry for entry in self.history if entry.kept]
-        text = f"Validation score {_number(last.score)} (real images {last.floor:.1f}; lower is better)"
+        last = self.history[-1]
+        kept = [entry for entry in self.history if entry.kept]
+        text = f"Validation score {_score_text(last.score)} (real images {last.floor:.1f}; lower is better)"
         if kept and not last.kept and not self.config.picks_by_parzen:
-            text += f"; sampling keeps the weights that scored {_number(kept[-1].score)}"
+            text += f"; sampling keeps the weights that scored {_score_text(kept[-1].score)}"
         return text
 
     def _score_of(self, weights: dict[int, Weights]) -> float:
         # A user's own net may draw from the default generator, and must not make the score depend on it.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            return self._score.of(runs.assemble(self.run, self.config, weights, self._generator).to(self._device))
+            cascade = runs.assemble(self.run, self.config, weights, self._generator)
+            return self._score.of(cascade.to(self._device))
 
     def _best(self) -> Best | None:
-        """With its score on the present images. None if there is no whole cascade to beat."""
+        """Return the best weights, scored again if the data has changed, or None if some level has none."""
         best = self.run.read_best()
         if best is None or len(best.weights) < len(self.config.levels):
             return None
-        if best.images != self._images:
-            best = Best(best.weights, self._score_of(best.weights), self._images)
+        if best.images != self._fingerprints:
+            best = Best(best.weights, self._score_of(best.weights), self._fingerprints)
             self.run.save_best(best)
         return best
 
     def update(self) -> None:
-        """Score the checkpoints, unless a level has none or they have been scored."""
-        run, indices = self.run, range(len(self.config.levels))
-        if not all(run.checkpoint(index).exists() for index in indices):
+        """Score the checkpoints and keep their weights if they are good, unless a level has none or nothing is new."""
+        run = self.run
+        all_levels = range(len(self.config.levels))
+        if not all(run.checkpoint(level).exists() for level in all_levels):
             return
-        progress = [run.progress(index) for index in indices]
-        steps, best = [level.step for level in progress], self._best()
-        has_its_best = best is not None or self.config.picks_by_parzen
-        if not any(steps) or (has_its_best and self.history and self.history[-1].steps == steps):
+        progresses = [run.progress(level) for level in all_levels]
+        steps = [progress.step for progress in progresses]
+        best = self._best()
+        is_scored = bool(self.history) and self.history[-1].steps == steps
+        needs_best = best is None and not self.config.picks_by_parzen
+        if not any(steps) or (is_scored and not needs_best):
             return
-        weights = run.sampled_weights(self.config) | {index: run.last_weights(index) for index in self._levels}
-        score, lowest = self._score_of(weights), math.inf if best is None else best.lowest_score
-        kept = math.isfinite(score) and score <= lowest * (1 + _CLEARLY_WORSE) and not self.config.picks_by_parzen
+
+        weights = run.sampled_weights(self.config)
+        weights |= {level: run.last_weights(level) for level in self._levels}
+        score = self._score_of(weights)
+        lowest = math.inf if best is None else best.lowest_score
+        is_good = math.isfinite(score) and score <= lowest * (1 + _CLEARLY_WORSE)
+        kept = is_good and not self.config.picks_by_parzen
         if kept:
-            run.save_best(Best(weights, min(score, lowest), self._images))
-        seconds, rounded = max(level.seconds for level in progress), round(score, 4) if math.isfinite(score) else None
-        self.history.append(Entry(steps, round(seconds, 2), rounded, round(self._score.floor, 4), kept))
-        record: dict[str, Any] = {"format": FORMAT, "scores": [asdict(entry) for entry in self.history]}
+            run.save_best(Best(weights, lowest_score=min(score, lowest), images=self._fingerprints))
+
+        entry = Entry(
+            steps=steps,
+            seconds=round(max(progress.seconds for progress in progresses), 2),
+            score=round(score, 4) if math.isfinite(score) else None,
+            floor=round(self._score.floor, 4),
+            kept=kept,
+        )
+        self.history.append(entry)
+        record = {"format": FORMAT, "scores": [asdict(entry) for entry in self.history]}
         files.write_text(run.validation, json.dumps(record) + "\n")
 
 
-def _number(score: float | None) -> str:
+def _score_text(score: float | None) -> str:
     return "not finite" if score is None else f"{score:.1f}"

@@ -16,7 +16,7 @@ def test_onnx_runtime_alone_draws_the_same_images(trained, cli, tmp_path):
     about = json.loads(session.get_modelmeta().custom_metadata_map["lapgan_fast"])
     assert about["classes"] == ["red", "wet blue"] and about["noise"] == {"noise_0": "normal", "noise_1": "normal"}
     for count in (1, 5):
-        noises, labels = [level.noise(count) for level in cascade.levels], torch.arange(count) % 2
+        noises, labels = [level_model.noise(count) for level_model in cascade.levels], torch.arange(count) % 2
         (images,) = session.run(
             None, {"noise_0": noises[0].numpy(), "noise_1": noises[1].numpy(), "labels": labels.numpy()}
         )

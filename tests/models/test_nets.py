@@ -26,7 +26,7 @@ def test_a_spectral_convolution_equals_the_direct_one(height, width, side):
 @pytest.mark.parametrize("run", ["trained", "shipped"])
 def test_folding_norms_changes_neither_the_images_nor_the_model(run, trained):
     cascade = lf.load(trained if run == "trained" else None, device="cpu")
-    noises, labels = [level.noise(4) for level in cascade.levels], torch.tensor([0, 1, 1, 0])
+    noises, labels = [level_model.noise(4) for level_model in cascade.levels], torch.tensor([0, 1, 1, 0])
     with torch.no_grad():
         before = cascade(noises, labels)
         folded = for_sampling(cascade, fold=True)
@@ -61,7 +61,7 @@ def test_plain_backgrounds_are_found_in_colour_and_hidden_from_the_discriminator
     lf.train(images, tmp_path, steps=1, levels=[1], generator_width=4, **watching)
     assert seen[0][..., 0, :].std().item() == pytest.approx(0.15 if plain else 0.01, abs=0.02)
     cascade = lf.train(images, tmp_path, steps=1, generator_width=4, levels=[0], **watching)
-    extremes = cascade.level(1).generator(1e4 * torch.randn(16, 128), None, None).aminmax()
+    extremes = cascade.level_model(1).generator(1e4 * torch.randn(16, 128), None, None).aminmax()
     assert (extremes == (-1, 1)) == plain
 
 
@@ -70,7 +70,7 @@ def test_z_scored_pixels_are_not_held_within_one_deviation(tmp_path):
     images[:, 6:10, 6:10] = 255
     cascade = lf.train(images, tmp_path, steps=1, generator_width=4, pixels="per-channel")
     assert cascade.config.plain_backgrounds
-    assert cascade.level(1).generator(1e4 * torch.randn(16, 128), None, None).max() > 4
+    assert cascade.level_model(1).generator(1e4 * torch.randn(16, 128), None, None).max() > 4
 
 
 def test_the_energy_score_makes_a_refiner_use_its_noise(tmp_path):

@@ -34,8 +34,8 @@ def contents(run):
     return {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.name != "run.lock"}
 
 
-def step(run, index):
-    return Run(run).restore(index)[1].step if Run(run).checkpoint(index).exists() else 0
+def step(run, level):
+    return Run(run).restore(level)[1].step if Run(run).checkpoint(level).exists() else 0
 
 
 def test_a_run_learns_and_leaves_its_files(trained):
@@ -80,15 +80,15 @@ def test_one_level_can_be_extended_or_retrained_alone(shapes, tmp_path):
     lf.train(shapes, tmp_path, steps=2, **SMALL)
     lf.train(shapes, tmp_path, steps=5, levels=[0], **SMALL)
     assert (step(tmp_path, 0), step(tmp_path, 1)) == (5, 2)
-    old = [Run(tmp_path).checkpoint(index).read_bytes() for index in (0, 1)]
+    old = [Run(tmp_path).checkpoint(level).read_bytes() for level in (0, 1)]
     lf.train(shapes, tmp_path, steps=3, levels=[0], retrain=True, level={0: {"generator_width": 6}}, **SMALL)
-    assert step(tmp_path, 0) == 3 and lf.load(tmp_path).level(0).spec.width == 6
+    assert step(tmp_path, 0) == 3 and lf.load(tmp_path).level_model(0).spec.width == 6
     assert [(tmp_path / name).read_bytes() for name in ("level-0.replaced-1.safetensors", "level-1.safetensors")] == old
 
 
 def test_minutes_count_what_was_already_done(shapes, tmp_path):
     lf.train(shapes, tmp_path, minutes=0.01, **SMALL)
-    assert sum(Run(tmp_path).restore(index)[1].seconds for index in (0, 1)) >= 0.6
+    assert sum(Run(tmp_path).restore(level)[1].seconds for level in (0, 1)) >= 0.6
     before = tensors(tmp_path)
     lf.train(shapes, tmp_path, minutes=0.01, **SMALL)
     torch.testing.assert_close(tensors(tmp_path), before, atol=0, rtol=0)
@@ -105,7 +105,7 @@ def test_refusals_overwrite_nothing(shapes, tmp_path):
     changes += [
         ({"lr": 1}, "lr: there is no such"),
         ({"refiner": {"generator": "dense"}}, "must be one of"),
-        ({"size": 8}, "--size"),
+        ({"size": 8}, "`size=`"),
     ]
     for change, message in changes:
         with pytest.raises(ValueError, match=message):

@@ -14,7 +14,8 @@ import torch
 from made_folders import fill
 
 import lapgan_fast as lf
-from lapgan_fast import limits, runs
+from lapgan_fast import limits
+from lapgan_fast.level_model import Level
 from lapgan_fast.runs import Run
 from lapgan_fast.training import loop
 
@@ -22,7 +23,7 @@ SMALL = {"generator_width": 4, "discriminator_width": 4, "batch_size": 4, "devic
 
 
 def steps(run):
-    return [Run(run).restore(index)[1].step for index in (0, 1)]
+    return [Run(run).restore(level)[1].step for level in (0, 1)]
 
 
 def test_no_output_replaces_an_input_the_data_or_a_runs_files(tmp_path, cli, monkeypatch):
@@ -79,8 +80,8 @@ def test_an_interrupted_retraining_resumes_and_a_finished_one_starts_again(shape
 @pytest.mark.parametrize("ending", [b"", bytes(30), b"\xff\n"], ids=["cut", "zeros", "noise"])
 def test_a_torn_log_does_not_block_training(shapes, tmp_path, ending):
     lf.train(shapes, tmp_path, steps=21, **SMALL)
-    for index in (0, 1):
-        Run(tmp_path).log(index).write_bytes(Run(tmp_path).log(index).read_bytes()[:-30] + ending)
+    for level in (0, 1):
+        Run(tmp_path).log(level).write_bytes(Run(tmp_path).log(level).read_bytes()[:-30] + ending)
     lf.train(shapes, tmp_path, steps=22, **SMALL)
     lines = Run(tmp_path).log(0).read_bytes().splitlines()
     assert [json.loads(line)["step"] for line in (lines[0], lines[-1])] == [20, 22]
@@ -115,7 +116,7 @@ def test_a_write_error_names_the_file(trained, tmp_path, cli, out):
 
 def test_what_cannot_fit_is_refused_before_it_starts(trained, shapes_file, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(limits, "memory_bytes", lambda _: 2**31)
-    monkeypatch.setattr(runs.Level, "forward", None)
+    monkeypatch.setattr(Level, "forward", None)
     run, grid = tmp_path / "run", tmp_path / "grid.png"
     assert "lower the batch size" in cli("train", shapes_file, "--out", run, "--batch-size", 65536, fails=True)
     with pytest.raises(ValueError, match="the nets' widths"):

@@ -60,8 +60,8 @@ def test_side_by_side_equals_in_turn(shapes, tmp_path, threads, monkeypatch, net
             seen.clear()
             lf.train(shapes, tmp_path / str(cores), steps=steps, sizes=[8, 4], mirror=True, **SMALL, **nets)
         assert len(seen) == cores == torch.get_num_threads()
-    for index in range(3):
-        torch.testing.assert_close(*(load_file(Run(tmp_path / n).checkpoint(index)) for n in "12"), atol=0, rtol=0)
+    for level in range(3):
+        torch.testing.assert_close(*(load_file(Run(tmp_path / n).checkpoint(level)) for n in "12"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("failing", [0, 1])

@@ -9,18 +9,18 @@ from PIL import Image
 from torch.testing import assert_close
 
 import lapgan_fast as lf
-from lapgan_fast.cascade import Level
 from lapgan_fast.config import Layers, presets
 from lapgan_fast.data.manifest import Manifest
+from lapgan_fast.level_model import Level
 from lapgan_fast.runs import Run
-from lapgan_fast.training import transfer
+from lapgan_fast.training.class_weights import with_classes
 
 SMALL = {"generator_width": 4, "discriminator_width": 4, "batch_size": 8, "device": "cpu"}
 STILL = {"steps": 1, "learning_rate": 1e-12}
 
 
-def weights(cascade, index):
-    return dict(cascade.level(index).named_parameters())
+def weights(cascade, level):
+    return dict(cascade.level_model(level).named_parameters())
 
 
 def test_a_refusal_names_the_way_on_and_that_way_keeps_the_weights(trained, shapes_file, cli, tmp_path):
@@ -31,9 +31,9 @@ def test_a_refusal_names_the_way_on_and_that_way_keeps_the_weights(trained, shap
     command = ["train", shapes_file, "--init", parent, "--learning-rate", 1e-12, "--out", tmp_path / "child"]
     cli(*command, "--steps", 1)
     child = lf.load(tmp_path / "child")
-    for index in range(2):
-        assert_close(weights(child, index), weights(lf.load(parent), index))
-        old, new = (Run(run).restore(index)[0]["discriminator"] for run in (parent, tmp_path / "child"))
+    for level in range(2):
+        assert_close(weights(child, level), weights(lf.load(parent), level))
+        old, new = (Run(run).restore(level)[0]["discriminator"] for run in (parent, tmp_path / "child"))
         assert_close(new["verdict.linear.weight"], old["verdict.linear.weight"])
     assert child.config.levels[0].batch_size == 16
 
@@ -49,21 +49,21 @@ def test_a_refusal_names_the_way_on_and_that_way_keeps_the_weights(trained, shap
 def test_a_larger_size_adds_levels_and_keeps_the_old(trained, shapes, tmp_path, size, sides):
     child = lf.train(shapes, tmp_path, init=trained, size=size, batch_size=2, **STILL)
     assert [side for side, _ in child.config.level_sizes] == sides
-    for index in (-1, -2):
-        assert_close(weights(child, index), weights(lf.load(trained), index))
+    for level in (-1, -2):
+        assert_close(weights(child, level), weights(lf.load(trained), level))
 
 
 def test_one_level_can_start_afresh_beside_the_parents_others(trained, shapes, tmp_path):
     child = lf.train(shapes, tmp_path, init=trained, levels=[0], retrain=True, **STILL)
     assert_close(weights(child, 1), weights(lf.load(trained), 1))
-    assert child.level(0).generator.layers[-1].weight.abs().max() < 1e-9  # An untrained refiner only enlarges.
+    assert child.level_model(0).generator.layers[-1].weight.abs().max() < 1e-9  # An untrained refiner only enlarges.
 
 
 def test_classes_keep_their_weights_by_name(trained, shapes, tmp_path):
     labels = np.array(["green", "red", "wet blue"])[np.arange(120) % 3]
     child, parent = lf.train((shapes[0], labels), tmp_path, init=trained, **STILL), lf.load(trained)
-    for index, key, axis in [(0, "generator.classes.weight", 0), (1, "generator.project.weight", 1)]:
-        old, new = (weights(cascade, index)[key].movedim(axis, 0) for cascade in (parent, child))
+    for level, key, axis in [(0, "generator.classes.weight", 0), (1, "generator.project.weight", 1)]:
+        old, new = (weights(cascade, level)[key].movedim(axis, 0) for cascade in (parent, child))
         assert_close(new, torch.cat([old[:-2], old[-2:].mean(0, keepdim=True), old[-2:]]))
 
 
@@ -79,13 +79,14 @@ def test_every_net_takes_other_classes(preset, old, new):
         )
         for names in (old, new)
     ]
-    for index in range(len(configs[0].levels)):
-        before, after = (Level(config, index).eval() for config in configs)
-        moved = transfer._with_classes(before.generator.state_dict(), type(after.generator), after.spec, old, new)
+    for level in range(len(configs[0].levels)):
+        before, after = (Level(config, level).eval() for config in configs)
+        moved = with_classes(before.generator.state_dict(), type(after.generator), after.spec, old, new)
         after.generator.load_state_dict(moved)
         inputs = (before.noise(2), None if before.spec.coarsest else torch.rand(2, 3, 8, 8))
         results = [
-            level(*inputs, torch.ones(2).long() if names else None) for level, names in ((before, old), (after, new))
+            level_model(*inputs, torch.ones(2).long() if names else None)
+            for level_model, names in ((before, old), (after, new))
         ]
         assert results[1].isfinite().all()
         if new:
@@ -113,7 +114,7 @@ def test_what_the_parent_learnt_from_is_never_held_out(noise_file, tmp_path, siz
 def test_the_shipped_model_and_what_cannot_start_from_it(shapes, tmp_path):
     child = lf.train(shapes, tmp_path / "child", init="shipped", batch_size=2, **STILL)
     assert child.classes == ("red", "wet blue") and child.config.crop == (32, 32)
-    assert_close(child.level(0).generator.first.weight, lf.load().level(0).generator.first.weight)
+    assert_close(child.level_model(0).generator.first.weight, lf.load().level_model(0).generator.first.weight)
     for change, message in [({"generator_width": 8}, "generator_width was 96"), ({"size": (20, 40)}, "no level")]:
         with pytest.raises(ValueError, match=message):
             lf.train(shapes, tmp_path / "refused", init="shipped", **change)

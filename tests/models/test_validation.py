@@ -74,8 +74,8 @@ def test_retraining_one_level_keeps_the_best_of_the_other(shapes, scores, tmp_pa
     scores += [10, 90, 70]
     before = lf.train(shapes, tmp_path, steps=4, **SMALL)
     after = lf.train(shapes, tmp_path, steps=2, levels=[0], retrain=True, level={0: {"generator_width": 6}}, **SMALL)
-    assert_close(after.level(1).state_dict(), before.level(1).state_dict(), atol=0, rtol=0)
-    assert after.level(0).spec.width == 6 and (tmp_path / "best.replaced-1.safetensors").exists()
+    assert_close(after.level_model(1).state_dict(), before.level_model(1).state_dict(), atol=0, rtol=0)
+    assert after.level_model(0).spec.width == 6 and (tmp_path / "best.replaced-1.safetensors").exists()
 
 
 def test_the_best_weights_are_scored_again_on_changed_data(shapes, scores, tmp_path):
@@ -110,7 +110,7 @@ def test_ctrl_c_at_the_first_step_leaves_a_run_to_sample(shapes, tmp_path, threa
     monkeypatch.setattr(LevelTrainer, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         lf.train(shapes, tmp_path, minutes=5, sizes=[8, 4], **SMALL)
-    assert all(Run(tmp_path).progress(index).step for index in range(3)) and samples(tmp_path).std() > 0
+    assert all(Run(tmp_path).progress(level).step for level in range(3)) and samples(tmp_path).std() > 0
 
 
 def test_a_run_records_its_score_beside_the_floor(trained):
