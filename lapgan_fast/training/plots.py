@@ -13,13 +13,18 @@ from lapgan_fast.runs import Run
 from lapgan_fast.training import validation
 
 _PANEL_WIDTH, _PANEL_HEIGHT = 4, 3  # inches
+# The shares of a panel that are left for its labels. An automatic layout would draw everything twice.
+_LEFT_MARGIN, _RIGHT_MARGIN, _BOTTOM_MARGIN, _TOP_MARGIN = 0.19, 0.04, 0.16, 0.1
 
 
 def plot_progress(run: Run, level_sizes: tuple[tuple[int, int], ...]) -> None:
     """Draw the run's losses.png again, from its logs."""
     panels = 1 + len(level_sizes)
-    figure = Figure(figsize=(_PANEL_WIDTH * panels, _PANEL_HEIGHT), layout="constrained")
-    score_axes, *loss_axes = figure.subplots(1, panels)
+    figure = Figure(figsize=(_PANEL_WIDTH * panels, _PANEL_HEIGHT))
+    size = (1 - _LEFT_MARGIN - _RIGHT_MARGIN) / panels, 1 - _BOTTOM_MARGIN - _TOP_MARGIN
+    score_axes, *loss_axes = (
+        figure.add_axes(((panel + _LEFT_MARGIN) / panels, _BOTTOM_MARGIN, *size)) for panel in range(panels)
+    )
     _plot_scores(score_axes, validation.history(run))
     for level, (axes, (height, width)) in enumerate(zip(loss_axes, level_sizes)):
         lines = [line for line in _log_lines(run, level) if "generator" in line]
