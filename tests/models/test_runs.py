@@ -1,10 +1,11 @@
 """Runs survive: resuming, killing, a full disk, and refusals that overwrite nothing."""
 
 import json
+import multiprocessing
+import os
 import random
 import resource
 import signal
-import subprocess
 import sys
 import time
 
@@ -192,19 +193,31 @@ def command(shapes_file, tmp_path):
     return ["train", shapes_file, "--config", tmp_path / "small.toml", "--batch-size", "8", "--device", "cpu"]
 
 
+# This is source and not a function, because another process cannot import a test's module.
+COMMAND = """
+import signal, sys, lapgan_fast_cli
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+sys.argv = argv
+lapgan_fast_cli.main()
+"""
+
+
 def test_kill_and_ctrl_c_lose_nothing(command, cli, tmp_path):
+    # Imports take most of a short command's time, so the commands are forked from a process that has done them.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "lapgan_fast.training.trainer"])
     run, arguments = tmp_path / "broken", [*command, "--steps", "60"]
+    argv = ["lapgan-fast", *map(str, arguments), "--out", str(run), "--checkpoint-seconds", "0"]
     for number in (signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGKILL):
         before = step(run, 1)
-        process = subprocess.Popen(
-            [sys.executable, "-m", "lapgan_fast", *arguments, "--out", run, "--checkpoint-seconds", "0"],
-            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # The tests may run under nohup.
-        )
-        while step(run, 1) == before and process.poll() is None:
+        process = context.Process(target=exec, args=(COMMAND, {"argv": argv}))
+        process.start()
+        while step(run, 1) == before and process.is_alive():
             time.sleep(0.05)
         time.sleep(random.random() * 0.5)
-        process.send_signal(number)
-        assert process.wait(60) == (-9 if number == signal.SIGKILL else 130) and step(run, 1) > before
+        os.kill(process.pid, number)
+        process.join(60)
+        assert process.exitcode == (-9 if number == signal.SIGKILL else 130) and step(run, 1) > before
     cli(*arguments, "--out", run)
     cli(*arguments, "--out", tmp_path / "whole")
     assert_same(run, tmp_path / "whole")

@@ -52,12 +52,13 @@ def samples(run, weights="best"):
     return lf.load(run, weights=weights).sample(3, seed=0)
 
 
-def test_a_collapse_does_not_cost_the_good_weights(shapes, scores, cli, tmp_path):
+def test_a_collapse_does_not_cost_the_good_weights(shapes, scores, cli, tmp_path, rendered_plots):
     scores += [50, 20, 21, 80, np.inf, 50, 20, 21]
     lf.train(shapes, tmp_path / "long", steps=10, **SMALL)
     lf.train(shapes, tmp_path / "short", steps=6, **SMALL)
     history = validation.history(Run(tmp_path / "long"))
     assert [(entry.steps[0], entry.kept) for entry in history] == [(2, 1), (4, 1), (6, 1), (8, 0), (10, 0)]
+    assert (tmp_path / "long" / "losses.png").read_bytes().startswith(b"\x89PNG")
     assert torch.equal(samples(tmp_path / "long"), samples(tmp_path / "short", "last"))
     assert not torch.equal(samples(tmp_path / "long"), samples(tmp_path / "long", "last"))
     cli("sample", tmp_path / "long", "--last", "-n", 3, "--seed", 0, "--out", tmp_path / "last.npy")
