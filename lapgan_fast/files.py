@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-PARTIAL_PATTERN = ".*.partial*"  # matches what a killed writer leaves behind
+PARTIAL_PATTERN = ".*.partial*"  # matches the names from `partial_path`, which a killed writer leaves behind
 
 
 class WriteError(OSError):
-    """Its message names the file."""
+    """A failure to write, whose message names the file."""
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """The system's errors from a write, such as a full disk, do not name the file."""
+    """Turn an OSError into a WriteError that names `path`. The system's own, as for a full disk, name no file."""
     try:
         yield
     except WriteError:
@@ -25,13 +25,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def partial_path(path: Path) -> Path:
-    """A hidden name beside `path`, with its suffix, that no other writer has."""
+    """Return a hidden path beside `path` that no other writer has. It keeps the suffix, which may choose a format."""
     return path.with_name(f".{secrets.token_hex(8)}.partial{path.suffix}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path`."""
+    """Yield a path to write to, which then takes the place of `path`. After an error it is removed instead."""
     partial = partial_path(path)
     with writing(path):
         try:
@@ -44,7 +44,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """Returns once the file, or the folder's list of names, is on the disk."""
+    """Wait until the file, or the folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -53,5 +53,6 @@ def flush(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file with this text in UTF-8. A file's name in the text may not be valid, and is then escaped."""
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # for file names that are not UTF-8
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -15,8 +15,8 @@ EXTRAS = {
     "flask": "study", "waitress": "study", "tensorboard": "tensorboard", "onnx": "export", "onnxscript": "export",
 }  # fmt: skip
 
-_ARGUMENT = re.compile(r"`([a-z_0-9]+)=([^`]*)`")
-# Where an option is not simply its argument's name.
+_ARGUMENT = re.compile(r"`(?P<name>[a-z_0-9]+)=(?P<literal>[^`]*)`")
+# The arguments whose option is not simply their name with dashes.
 _OTHER_SPELLINGS = {
     "`conditional=False`": "--unconditional",
     "`weights='last'`": "--last",
@@ -25,10 +25,11 @@ _OTHER_SPELLINGS = {
 
 
 def with_options(message: str, options: Collection[str]) -> str:
-    """The message, with each argument that is one of these options written as the shell would take it."""
+    """Return the message, with each argument that matches one of the `options` written as it is typed in a shell."""
 
     def reworded(match: re.Match[str]) -> str:
-        written, name, literal = match[0], match[1], match[2]
+        written = match[0]
+        name, literal = match["name"], match["literal"]
         if written in _OTHER_SPELLINGS:
             return _OTHER_SPELLINGS[written]
         option = "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""`lapgan-fast evaluate`"""
+"""`lapgan-fast evaluate`: score runs and sets of samples, and print or write the report."""
 
 import json
 from pathlib import Path
@@ -10,17 +10,17 @@ from lapgan_fast.evaluation.explanation import explain
 
 
 def evaluate(sources: list[str], data: str | None, as_json: bool, html: Path | None, **options: Any) -> None:
-    """The options are those of `lf.evaluate`."""
+    """Print the report or the scores, and write the page `html` if given. The `options` are those of `lf.evaluate`."""
     if html is not None:
-        folders = [folder for folder in map(lineup.run_folder, sources) if folder]
-        outputs.check(html, [data, options["encoder"], *sources], folders)
+        run_folders = [folder for folder in map(lineup.run_folder, sources) if folder]
+        outputs.check(html, inputs=[data, options["encoder"], *sources], run_folders=run_folders)
         html.parent.mkdir(parents=True, exist_ok=True)
-    found = comparison.evaluate(sources, data, all_ranks=True, **options)
-    if found is None:  # Under torchrun, only the first rank reports.
+    result = comparison.evaluate(sources, data, all_ranks=True, **options)
+    if result is None:  # Under torchrun, only the first rank reports.
         return
-    parts = explain(found)
+    parts = explain(result)
     if as_json:
-        print(json.dumps(found.scores, indent=1))
+        print(json.dumps(result.scores, indent=1))
     else:
         report.print_parts(parts)
     if html is not None:

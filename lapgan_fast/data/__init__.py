@@ -1,1 +1,1 @@
-"""Images from any source, in one layout and on one scale."""
+"""Reading images from any source into one layout and one scale of pixels. Start with `loader`."""

@@ -1,4 +1,4 @@
-"""Arrays of images. A layout or range that could be read in two ways gets a message, not a guess."""
+"""Arrays of images. A layout or a range of values that could be read in two ways is refused, never guessed."""
 
 import zipfile
 from dataclasses import dataclass, replace
@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from lapgan_fast.data.images import UNLABELLED, Images
+from lapgan_fast.data.images import Images, PixelRange
+from lapgan_fast.data.labels import number_labels
 from lapgan_fast.data.splits import Found
 
+# The permutation that brings each layout to [N, H, W, C]. So its last entry is the axis of the channels.
 LAYOUTS = {"NHWC": (0, 1, 2, 3), "NCHW": (0, 2, 3, 1)}
-_CHANNELS = (1, 3, 4)
+_CHANNEL_COUNTS = (1, 3, 4)
+# Bytes run to 255 unless all are 0 or 1. The first images nearly always settle that, without reading a large file.
+_PROBED_IMAGES = 64
+# The names that a .npz may give to each split's images and labels.
 _NPZ_NAMES = {
     "train": [
         ("images", "labels"),
@@ -28,11 +33,11 @@ _NPZ_NAMES = {
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of the data."""
+    """What the user says about how the images are stored."""
 
     layout: str | None = None
-    pixel_range: tuple[float, float] | None = None
-    range_argument: str = "pixel_range"  # how the caller names `pixel_range`, for messages
+    pixel_range: PixelRange | None = None
+    range_argument: str = "pixel_range"  # the caller's name for `pixel_range`, which messages use
 
     def __post_init__(self) -> None:
         if self.layout is not None and self.layout not in LAYOUTS:
@@ -42,19 +47,25 @@ class Hints:
 
 
 def as_numpy(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
+    """Return a tensor on any device, or anything that NumPy takes, as an array."""
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    if values.dtype == torch.bfloat16:  # NumPy has no such type.
+        values = values.float()
+    return values.numpy(force=True)
 
 
 def channels_last(array: np.ndarray, layout: str | None, name: str) -> np.ndarray:
-    """A view [N, H, W, C]."""
-    if array.ndim == 3 and array.shape[2] not in _CHANNELS:
-        array, layout = array[..., None], "NHWC"
+    """Return a view [N, H, W, C]. `layout` decides only if both layouts fit the shape."""
+    # A last axis of 1, 3 or 4 suggests a single image [H, W, C], which is refused below.
+    if array.ndim == 3 and array.shape[2] not in _CHANNEL_COUNTS:
+        array = array[..., None]
+        layout = "NHWC"
     if array.ndim != 4 or 0 in array.shape:
         raise ValueError(f"{name} has shape {list(array.shape)}, not [N, H, W, C], [N, C, H, W] or [N, H, W] images")
-    fitting = [key for key, axes in LAYOUTS.items() if array.shape[axes[3]] in _CHANNELS]
-    fitting = [layout] if layout is not None and layout in fitting else fitting
+    fitting = [candidate for candidate, axes in LAYOUTS.items() if array.shape[axes[-1]] in _CHANNEL_COUNTS]
+    if layout is not None and layout in fitting:
+        fitting = [layout]
     if not fitting:
         raise ValueError(f"{name} has shape {list(array.shape)}, with no axis of 1, 3 or 4 channels")
     if len(fitting) > 1:
@@ -62,73 +73,66 @@ def channels_last(array: np.ndarray, layout: str | None, name: str) -> np.ndarra
     return array.transpose(LAYOUTS[fitting[0]])
 
 
-def value_range(array: np.ndarray, hints: Hints, name: str, whole: bool = True) -> tuple[float, float]:
-    """The values of black and of white. With `whole` false, the array is one image of many, and may be dark."""
-    given = hints.pixel_range
+def find_pixel_range(array: np.ndarray, hints: Hints, name: str, is_whole_set: bool = True) -> PixelRange:
+    """Return the values that stand for black and for white.
+
+    Integers whose largest value is 1 could be masks or very dark images, so a whole set of them is refused. One image
+    of many is taken to be dark.
+    """
     if array.dtype.kind not in "buif":
         raise ValueError(f"{name} holds {array.dtype}, not numbers")
-    if array.dtype == np.uint8 and (given or not whole or array[:64].max() > 1):
-        return given or (0, 255)
-    low, high = float(array.min()), float(array.max())
-    if not np.isfinite([low, high]).all():
+    if array.dtype == np.uint8:
+        if hints.pixel_range:
+            return hints.pixel_range
+        if not is_whole_set or array[:_PROBED_IMAGES].max() > 1:
+            return 0, 255
+    lowest, highest = float(array.min()), float(array.max())
+    if not np.isfinite([lowest, highest]).all():
         raise ValueError(f"{name} has values that are not finite")
-    if given:
-        return given
-    if array.dtype.kind in "bf" and 0 <= low <= high <= 1:
+    if hints.pixel_range:
+        return hints.pixel_range
+    if array.dtype.kind in "bf" and 0 <= lowest <= highest <= 1:
         return 0, 1
-    if array.dtype.kind in "ui" and 0 <= low <= high <= 255 and (high != 1 or not whole):
+    could_be_masks = is_whole_set and highest == 1
+    if array.dtype.kind in "ui" and 0 <= lowest <= highest <= 255 and not could_be_masks:
         return 0, 255
-    found = f"{name} has {array.dtype} values from {low:g} to {high:g}"
-    raise ValueError(f"{found}; say which are black and white, as in `{hints.range_argument}=(-1, 1)`")
-
-
-def numbered(labels: dict[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Labels of any kind, by split, as positions in one sorted list of class names."""
-    arrays = {split: as_numpy(values) for split, values in labels.items()}
-    for values in arrays.values():
-        if values.size != len(values) or (values.dtype.kind == "f" and (values % 1 != 0).any()):
-            raise ValueError(f"labels must be one integer or name per image, not {values.dtype} {list(values.shape)}")
-    arrays = {split: v.ravel().astype(int) if v.dtype.kind in "bf" else v.ravel() for split, v in arrays.items()}
-    classes = np.unique(np.concatenate(list(arrays.values()))) if arrays else np.array([])
-    return {split: np.searchsorted(classes, values) for split, values in arrays.items()}, classes.astype(str).tolist()
-
-
-def numbered_with_gaps(labels: dict[str, list[Any]]) -> tuple[dict[str, np.ndarray], list[str]]:
-    """As `numbered`, with UNLABELLED for each label that is None."""
-    given = {split: [label for label in values if label is not None] for split, values in labels.items()}
-    numbers, classes = numbered({split: values for split, values in given.items() if values})
-    result = {split: np.full(len(values), UNLABELLED) for split, values in labels.items()}
-    for split in numbers:
-        result[split][[label is not None for label in labels[split]]] = numbers[split]
-    return result, classes
+    raise ValueError(
+        f"{name} has {array.dtype} values from {lowest:g} to {highest:g}; "
+        f"say which are black and white, as in `{hints.range_argument}=(-1, 1)`"
+    )
 
 
 def from_arrays(splits: dict[str, tuple[Any, Any]], hints: Hints, name: str) -> Found:
-    """From images and labels (or None) by split."""
+    """Return the splits, without copying, given each one's images and its labels or None."""
     images = {}
-    for split, (values, labels) in splits.items():
-        pixels = channels_last(as_numpy(values), hints.layout, name)
-        if labels is not None and len(labels) != len(pixels):
-            raise ValueError(f"{name} has {len(pixels)} images but {len(labels)} labels")
-        images[split] = Images(pixels, range=value_range(pixels, hints, name))
-    labels, classes = numbered({split: labels for split, (_, labels) in splits.items() if labels is not None})
-    return Found({split: replace(part, labels=labels.get(split)) for split, part in images.items()}, classes)
+    labels = {}
+    for split, (split_images, split_labels) in splits.items():
+        pixels = channels_last(as_numpy(split_images), hints.layout, name)
+        if split_labels is not None:
+            if len(split_labels) != len(pixels):
+                raise ValueError(f"{name} has {len(pixels)} images but {len(split_labels)} labels")
+            labels[split] = as_numpy(split_labels)
+        images[split] = Images(pixels, range=find_pixel_range(pixels, hints, name))
+    positions, classes = number_labels(labels)
+    return Found({split: replace(images[split], labels=positions.get(split)) for split in images}, classes)
 
 
 def from_file(path: Path, hints: Hints) -> Found:
-    """A .npy, which stays on disk, or a .npz."""
+    """Return the splits of a .npy, which stays on disk, or of a .npz, which is read into memory."""
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         arrays = {"images": loaded} if isinstance(loaded, np.ndarray) else {key.lower(): loaded[key] for key in loaded}
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is damaged, or holds pickled objects instead of plain arrays") from error
     splits = {
-        split: (arrays[images], arrays.get(labels))
+        split: (arrays[images_name], arrays.get(labels_name))
         for split, names in _NPZ_NAMES.items()
-        for images, labels in names
-        if images in arrays
+        for images_name, labels_name in names
+        if images_name in arrays
     }
-    candidates = [array for array in arrays.values() if array.ndim >= 3]
-    if not splits and len(candidates) != 1:
-        raise ValueError(f"{path} holds {', '.join(arrays) or 'nothing'}; name the array of images `images`")
-    return from_arrays(splits or {"train": (candidates[0], arrays.get("labels"))}, hints, str(path))
+    if not splits:
+        candidates = [array for array in arrays.values() if array.ndim >= 3]
+        if len(candidates) != 1:
+            raise ValueError(f"{path} holds {', '.join(arrays) or 'nothing'}; name the array of images `images`")
+        splits = {"train": (candidates[0], arrays.get("labels"))}
+    return from_arrays(splits, hints, str(path))

@@ -5,59 +5,72 @@ from collections.abc import Mapping
 
 from lapgan_fast import terminal
 
-# The words of Hugging Face's convention. One counts where it stands between characters that are not letters.
+# The words of Hugging Face's convention, and the split that each stands for.
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
-
-
-def _words(name: str) -> list[str]:
-    """Of "seg_train", "train2017" and "trainA" alike."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])", name)]
+# A word is a run of small letters, perhaps after one capital, or a run of capitals. So each of "seg_train",
+# "train2017" and "trainA" has the word "train", and "strain" does not.
+_WORD = re.compile(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])")
 
 
 def split_in(name: str) -> str | None:
-    """The split that the last such word in a name stands for."""
+    """Return the split that a word of the name stands for, or None. Of several such words, the last counts."""
     return next((SPLIT_WORDS[word] for word in reversed(_words(name)) if word in SPLIT_WORDS), None)
 
 
-def _are_a_pair(names: Mapping[str, str]) -> bool:
-    return "train" in names.values() and len(set(names.values())) > 1
-
-
 def split_folders(siblings: Mapping[str, set[str]], where: str) -> dict[str, str]:
-    """The split of each sibling folder that is one, given the names of each sibling's own subfolders.
+    """Return the split of each folder that is one.
 
-    Folders are splits when there is evidence besides a name: a training folder and a held-out one side by side, no
-    other folder beside them, or subfolders that repeat the classes. Otherwise they are classes like their siblings.
+    `siblings` has the folders that stand side by side in the folder `where`, each with the names of its own subfolders.
+    Folders are splits only when there is evidence besides a name. Otherwise they are classes like their siblings. If
+    both readings are likely, this raises an error.
     """
-    named = {name: split for name in siblings if (split := split_in(name))}
-    if _are_a_pair(named) and len(siblings) < 2 * len(named):
-        return named
-    # Among many folders, "bullet train" and "test tube" are classes. Names count only if they differ by the word alone.
-    rests = {name: tuple(word for word in _words(name) if word not in SPLIT_WORDS) for name in named}
-    for rest in sorted(set(rests.values())):
-        alike = {name: split for name, split in named.items() if rests[name] == rest}
-        if _are_a_pair(alike):
+    candidates = {name: split for name in siblings if (split := split_in(name))}
+
+    # A training folder and a held-out one stand side by side, and most of the folders are named like splits.
+    if _has_train_and_held_out(candidates) and len(candidates) > len(siblings) / 2:
+        return candidates
+
+    # Among many folders, "bullet train" and "test tube" are classes. There, such a pair counts only if the two names
+    # differ by the split's word alone, and the training folder has classes of its own.
+    other_words = {name: tuple(word for word in _words(name) if word not in SPLIT_WORDS) for name in candidates}
+    for words in sorted(set(other_words.values())):
+        alike = {name: split for name, split in candidates.items() if other_words[name] == words}
+        if _has_train_and_held_out(alike):
             if all(len(siblings[name]) > 1 for name, split in alike.items() if split == "train"):
                 return alike
-            raise _doubt(alike, siblings, where)
-    bare = {name: split for name, split in named.items() if name.lower() in SPLIT_WORDS}
+            raise _ambiguity_error(alike, siblings, where)
+
+    # With no pair, a name must be the word alone. The folder is then a split if no other stands beside it, or if its
+    # subfolders repeat its siblings, as in cats/ dogs/ test/{cats,dogs}.
+    bare = {name: split for name, split in candidates.items() if name.lower() in SPLIT_WORDS}
     others = siblings.keys() - bare.keys()
-    inside = {subfolder for name in bare for subfolder in siblings[name]}
-    if not others or inside & others:
+    inside_bare = {subfolder for name in bare for subfolder in siblings[name]}
+    if not others or inside_bare & others:
         return bare
+
+    # It may also be one if it seems to hold classes, and its siblings hold the same ones or none.
     inside_others = {subfolder for name in others for subfolder in siblings[name]}
-    if len(inside) > 1 and (not inside_others or inside & inside_others):
-        raise _doubt(bare, siblings, where)
+    if len(inside_bare) > 1 and (not inside_others or inside_bare & inside_others):
+        raise _ambiguity_error(bare, siblings, where)
     return {}
 
 
-def _doubt(doubtful: Mapping[str, str], siblings: Mapping[str, set[str]], where: str) -> ValueError:
-    others = terminal.some_of(sorted(siblings.keys() - doubtful.keys()))
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _has_train_and_held_out(split_of: Mapping[str, str]) -> bool:
+    splits = set(split_of.values())
+    return "train" in splits and len(splits) > 1
+
+
+def _ambiguity_error(ambiguous: Mapping[str, str], siblings: Mapping[str, set[str]], where: str) -> ValueError:
+    others = terminal.some_of(sorted(siblings.keys() - ambiguous.keys()))
     return ValueError(
-        f"in {where}, {' and '.join(doubtful)} could be splits, or classes like {others}. Put the training pictures "
+        f"in {where}, {' and '.join(ambiguous)} could be splits, or classes like {others}. Put the training pictures "
         "in one folder named train, and any held-out ones in a folder named test beside it"
     )

@@ -43,9 +43,12 @@ def test_the_cache_is_mapped_and_notices_changes(tmp_path, monkeypatch):
 def test_a_damaged_entry_is_made_again(shapes, shapes_file, entries, part, damage):
     expected = load_data(shapes_file, Wanted((20, 20)), Hints())
     pixels = expected.train.tensor()
-    entry = shutil.copytree(entries()[0], entries()[0].with_name("copy"))  # The first map must not be cut short.
-    shutil.rmtree(original := entries()[0] if entries()[0] != entry else entries()[1])
-    damage(entry.rename(original) / part)
+    # A copy takes the entry's place and is damaged, because the file that is still mapped must not be cut short.
+    (entry,) = entries()
+    copy = shutil.copytree(entry, entry.with_name("copy"))
+    shutil.rmtree(entry)
+    copy.rename(entry)
+    damage(entry / part)
     again = load_data(shapes_file, Wanted((20, 20)), Hints())
     assert again.classes == ["red", "wet blue"] and torch.equal(again.train.tensor(), pixels)
     assert np.array_equal(again.train.labels, expected.train.labels)
@@ -65,6 +68,32 @@ def test_commands_share_one_entry_and_each_says_what_it_found(tmp_path, entries,
     load_data(tmp_path / "data", Wanted((16, 16), 3), Hints())  # as evaluate and study ask for it
     cli("parzen", tmp_path / "data", tmp_path / "data", "--sigma", 1)
     assert len(entries()) == 1
+
+
+def test_every_path_to_a_source_shares_its_entry(tmp_path, entries, monkeypatch):
+    fill(tmp_path / "data", [1, 2])
+    (tmp_path / "link").symlink_to(tmp_path)
+    monkeypatch.chdir(tmp_path / "data")
+    for path in (tmp_path / "data", tmp_path / "link" / "data", "../data", "."):
+        assert reds(load_images(path, Wanted(), Hints())) == [1, 2]
+    assert len(entries()) == 1
+
+
+def test_the_pictures_own_sizes_are_added_to_an_entry_without_decoding(tmp_path, entries, monkeypatch):
+    fill(tmp_path, [1], (30, 20))
+    fill(tmp_path, [2], (40, 50))
+    load_images(tmp_path, Wanted((8, 8), 3), Hints())
+    monkeypatch.setattr(pictures, "decode", None)
+
+    def sizes():
+        return load_images(tmp_path, Wanted((8, 8), 3, with_details=True), Hints()).sizes_in_source()
+
+    assert sizes() == [(20, 30), (50, 40)]
+    (entry,) = entries()
+    os.truncate(entry / "sizes.npz", 100)
+    assert sizes() == [(20, 30), (50, 40)]
+    monkeypatch.setattr(pictures, "header", None)
+    assert sizes() == [(20, 30), (50, 40)]
 
 
 def test_the_cache_keeps_two_sizes_of_a_source_and_stays_under_its_limit(tmp_path, entries, monkeypatch):

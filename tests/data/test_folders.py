@@ -58,6 +58,14 @@ def test_missing_empty_and_tiny_folders_are_named(tmp_path, cli):
     assert "too few" in cli("train", tmp_path / "few", "--out", tmp_path / "run", fails=True)
 
 
+def test_the_folder_with_mixed_sizes_is_named(tmp_path, cli):
+    fill(tmp_path / "even", [1, 2])
+    fill(tmp_path / "mixed", [1])
+    fill(tmp_path / "mixed", [2], (30, 20))
+    error = cli("parzen", tmp_path / "even", tmp_path / "mixed", fails=True)
+    assert error.endswith("mixed have different sizes; give one with --size")
+
+
 def laid_out(root, folders):
     """Five pictures in each folder. Their reds are 10 times the folder's position, and the next four."""
     for position, folder in enumerate(folders.split(",")):
@@ -175,6 +183,7 @@ LABEL_FILES = {
     ).encode("utf-16"),
     "metadata.jsonl": lambda rows: "".join(json.dumps({"file_name": a, "label": b}) + "\n" for a, b in rows).encode(),
     "metadata.parquet": parquet_table,
+    "Metadata.parquet": parquet_table,
     "dataset.json": lambda rows: json.dumps({"labels": rows}).encode(),
 }
 

@@ -110,18 +110,20 @@ def test_download_once_with_a_checksum(tmp_path, monkeypatch):
     monkeypatch.setenv("LAPGAN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
         monkeypatch.setitem(standard.DOWNLOADS, "cifar10", (url, "0" * 32))
         with pytest.raises(OSError, match="checksum is wrong"):
             load("cifar10")
         monkeypatch.setitem(standard.DOWNLOADS, "cifar10", (url, hashlib.md5(archive.read_bytes()).hexdigest()))
         assert_holds(load("cifar10").test, IMAGES[20:], LABELS[20:])
+        archive.unlink()
+        assert len(load("cifar10").test) == 4
+        target = tmp_path / "cache" / "downloads" / archive.name
+        target.unlink()
+        with pytest.raises(OSError, match=f"save it as {target}"):
+            load("cifar10")
         server.shutdown()
-    assert len(load("cifar10").test) == 4
-    (target := tmp_path / "cache" / "downloads" / archive.name).unlink()
-    with pytest.raises(OSError, match=f"save it as {target}"):
-        load("cifar10")
 
 
 def encoded(image, format="png"):
@@ -162,7 +164,7 @@ def test_datasets():
     for dataset in (torch.utils.data.TensorDataset(floats, torch.from_numpy(LABELS)), pairs):
         assert_holds(load(dataset).train, IMAGES, LABELS)
     signed = torch.utils.data.TensorDataset(2 * floats - 1)
-    with pytest.raises(ValueError, match=r"item 0.*`pixel_range=`"):
+    with pytest.raises(ValueError, match=r"item 0.*`pixel_range=\(-1, 1\)`"):
         load(signed)
     assert np.array_equal(load(signed, Hints(pixel_range=(-1, 1))).train.pixels, IMAGES)
 
@@ -196,12 +198,12 @@ def test_arrays_in_any_layout_and_type_give_one_result(tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (IMAGES[:, :3], "--layout"),
+        (IMAGES[:, :3], "`layout=`"),
         (IMAGES[0], "shape"),
         (IMAGES.reshape(24, -1), "shape"),
-        (IMAGES.astype(float), "--pixel-range"),
-        (IMAGES / 127.5 - 1, "--pixel-range"),
-        (IMAGES // 128, "--pixel-range"),
+        (IMAGES.astype(float), "`pixel_range="),
+        (IMAGES / 127.5 - 1, "`pixel_range="),
+        (IMAGES // 128, "`pixel_range="),
         (IMAGES * np.nan, "not finite"),
         ((IMAGES, LABELS[:5]), "5 labels"),
         ((IMAGES, np.eye(24)), "one integer or name"),
