@@ -2,37 +2,56 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-_PIECE = 4096
+# A single long sum is cut into blocks of this many values, which is too few for torch to split among threads.
+_BLOCK_VALUES = 4096
 
 
 def ordered_sum(x: Tensor, dimension: int) -> Tensor:
-    """`x.sum(dimension)`. torch gives each output to one thread, unless there is a single, long one."""
-    if x.numel() != x.shape[dimension] or x.numel() <= _PIECE:
+    """Return `x.sum(dimension)`, added in a fixed order.
+
+    Torch gives each output of a sum to one thread, which fixes the order. The exception is a long sum with a single
+    output, which it splits among however many threads there are. So that case is turned into one with many outputs.
+    """
+    has_one_output = x.numel() == x.shape[dimension]
+    if not has_one_output or x.numel() <= _BLOCK_VALUES:
         return x.sum(dimension)
-    pieces = torch.nn.functional.pad(x.flatten(), (0, -x.numel() % _PIECE)).view(-1, _PIECE)
-    return pieces.sum(1).cumsum(0)[-1].view(x.select(dimension, 0).shape)
+    padding = -x.numel() % _BLOCK_VALUES
+    block_sums = pad(x.flatten(), (0, padding)).view(-1, _BLOCK_VALUES).sum(1)
+    total = block_sums.cumsum(0)[-1]  # Unlike `sum`, this is never split among a CPU's threads.
+    return total.view(x.select(dimension, 0).shape)
 
 
 def ordered_total(x: Tensor, per_item: bool = False) -> Tensor:
-    """`x.sum()`, or with `per_item` a sum for each index of the first dimension."""
-    # The compiler orders its own sums, and in a traced graph padding would fix a dynamic size.
+    """Return `x.sum()` in a fixed order, or with `per_item` one sum for each index of the first dimension."""
+    # The compiler orders its own sums, and in a traced graph the padding would fix a size that should stay dynamic.
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return x.flatten(1).sum(1) if per_item else x.sum()
-    rows = ordered_sum(x, -1)
-    return ordered_sum(rows.unsqueeze(-1).flatten(int(per_item)), -1)
+    row_sums = ordered_sum(x, -1).unsqueeze(-1)
+    return ordered_sum(row_sums.flatten(1 if per_item else 0), -1)
 
 
 def runs(index: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct values [R] of a sorted index, and where their runs start and end [R + 1]."""
-    values, counts = torch.unique_consecutive(index, return_counts=True)
-    return values, torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    """Split a sorted index [P] into R runs of equal values.
+
+    Return each run's value [R], and the offsets [R + 1] at which the runs start, followed by P.
+    """
+    values, lengths = torch.unique_consecutive(index, return_counts=True)
+    return values, pad(lengths.cumsum(0), (1, 0))
 
 
 def reduce_runs(values: Tensor, starts: Tensor, reduction: str = "sum") -> Tensor:
-    """[..., P] to [..., R], for runs that cover P. Unlike index_add, it uses no atomics."""
-    # Flat, because only then does a GPU give a run more than one thread.
-    if (rows := values.shape[:-1].numel()) > 1:
-        ends = starts[1:] + values.shape[-1] * torch.arange(rows, device=values.device)[:, None]
-        starts = torch.nn.functional.pad(ends.flatten(), (1, 0))
-    return torch.segment_reduce(values.flatten(), reduction, offsets=starts, unsafe=True).view(*values.shape[:-1], -1)
+    """Reduce values [..., P] to [..., R] over the runs whose offsets `runs` returned.
+
+    Unlike `index_add`, this uses no atomic additions, whose order would vary on a GPU.
+    """
+    # A GPU gives a run more than one thread only in a flat tensor. So the rows are joined, each with its own runs.
+    leading_shape = values.shape[:-1]
+    rows = leading_shape.numel()
+    if rows > 1:
+        row_offsets = values.shape[-1] * torch.arange(rows, device=values.device)
+        ends = starts[1:] + row_offsets[:, None]
+        starts = pad(ends.flatten(), (1, 0))
+    reduced = torch.segment_reduce(values.flatten(), reduction, offsets=starts, unsafe=True)
+    return reduced.view(*leading_shape, -1)

@@ -9,31 +9,35 @@ from PIL import Image
 
 from lapgan_fast import nets, ranks, runs
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.evaluation import counts, encoders, lineup
-from lapgan_fast.evaluation.feature_scores import Encoding, FeatureJudge
-from lapgan_fast.evaluation.image_scores import ImageJudge, Rows
-from lapgan_fast.evaluation.lineup import Lineup, Reading
+from lapgan_fast.evaluation import counts, encoders
+from lapgan_fast.evaluation.encoding import Encoding
+from lapgan_fast.evaluation.feature_scores import FeatureScorer
+from lapgan_fast.evaluation.image_scores import ImageScorer, PictureRows
+from lapgan_fast.evaluation.lineup import Lineup, LoadOptions, load_lineup
 from lapgan_fast.evaluation.subjects import (
     REAL_CONTROL,
+    BlurredControl,
     ImageSubject,
-    LayeredSubject,
-    NoDetail,
+    MultiscaleSubject,
     Pyramid,
-    RealImages,
+    RealControl,
     StoredFeatures,
     Subject,
-    Trained,
+    TrainedRun,
 )
 
-FORMAT = 1
-_NEIGHBOUR_SIDE = 64  # Every training image is encoded for the search for copies, so it is done at a small size.
+FORMAT = 1  # the version of `Comparison.scores`
+# The search for copies in features encodes every training image, so its network sees them at this small side.
+_NEIGHBOUR_SIDE = 64
 
 
 @dataclass
 class Comparison:
-    scores: dict[str, Any]  # as --json prints them
-    grids: dict[str, Image.Image] = field(default_factory=dict)  # by subject
-    neighbours: dict[str, dict[str, Rows]] = field(default_factory=dict)  # by subject, then by space
+    """The result of `evaluate`."""
+
+    scores: dict[str, Any]  # as `--json` prints them
+    grids: dict[str, Image.Image] = field(default_factory=dict)  # a picture of each subject's samples, by its name
+    neighbours: dict[str, dict[str, PictureRows]] = field(default_factory=dict)  # by subject, then by space
 
 
 def evaluate(
@@ -61,103 +65,151 @@ def evaluate(
     generator: nets.Factory | None = None,
     all_ranks: bool = False,
 ) -> Comparison | None:
-    """Score runs and sets of samples on `data`, which is by default the first run's own.
+    """Score runs and any model's samples against real data, beside two controls, as `lapgan-fast evaluate` does.
 
-    `sources` is a run folder, "shipped", images in any form that `load_images` reads, or features [N, F]; or a list of
-    those, or a mapping from their names. An `encoder` adds the scores on features; see `FeatureNetwork`. The other
-    arguments are the options of `lapgan-fast evaluate`.
+    What to score:
 
-    With `all_ranks`, every process of torchrun must call this, and they share the encoding. Rank 0 then scores
-    alone, and the others return None.
+    - `sources`: a run folder, `"shipped"`, images in any form that `load_images` reads, or features `[N, F]`. It may
+      also be a list of those, or a mapping from names to them.
+    - `data`: the real images or features. By default, it is the data that the first run was trained on.
+    - `size`: a side or `(height, width)` to scale and centre-crop the given samples to.
+    - `layout`: the order of the axes in arrays of images, such as `"NCHW"`, where their shape leaves it open.
+    - `pixel_range` and `sample_range`: the values of black and white in the data and in the samples.
+    - `generator`: for a run that was trained with your own generator, the factory that built it.
+
+    The scores on features, which images get only with an encoder:
+
+    - `encoder`: the weights of a `FeatureNetwork`, such as `"dinov2"`.
+    - `encoder_size`: the side in pixels at which the encoder sees images. By default, it is the encoder's own.
+    - `fid`: use `fid_weights` as the encoder, unless `encoder` is given.
+    - `fid28`: like `fid`, and the images first go through `as_fid28`.
+    - `fid_samples`: how many samples and test images to use. The default is 5,000 images, or all given features.
+    - `fld_train`: how many training images FLD gets. The default is `fid_samples` images, or all given features.
+    - `neighbour_weights`: the weights of a `FeatureNetwork` in whose features copies are sought too.
+
+    The likelihoods, whose default counts shrink for images larger than 3x32x32:
+
+    - `samples`: how many samples of each source to use. The default is 50,000.
+    - `test`: how many test images to score. The default is 10,000, and 1,000 for the multi-scale likelihood.
+    - `draws`: how many images the multi-scale likelihood generates for each test image and level.
+    - `z_scored`: standardise the pixels at each position, instead of scoring them in `[0, 1]`.
+
+    How to run:
+
+    - `seed`: sets the runs' noise and FLD's random choices.
+    - `device`: where to work. By default, it is a GPU if there is one.
+    - `all_ranks`: share the encoding among the processes of torchrun, which must all make this call. Rank 0 then scores
+      alone, and the others return `None`.
+
+    The result's `scores` is the dictionary that `lapgan-fast evaluate --json` prints. Its `"rows"` is a list with one
+    dictionary of scores for each source, followed by those of the controls.
     """
     device = runs.default_device(device)
-    with ranks.process_group(device) if all_ranks else nullcontext(ranks.World(0, 1, device)) as world:
-        hints = Hints(layout, pixel_range), Hints(layout, sample_range, "sample_range")
-        reading = Reading((size, size) if isinstance(size, int) else size, *hints, world.device, seed, generator)
-        found = lineup.assemble(lineup.named_sources(sources), data, reading)
-        chosen = counts.choose(found, samples, test, draws, fid_samples, fld_train)
-        controls = _controls(found, seed, world.device)
-        encoding = _encoding(found, encoder or (fid_weights if fid or fid28 else None), encoder_size, fid28, world)
-        feature_judge = None
-        if encoding is not None or found.images is None:
-            feature_judge = FeatureJudge(found, [*found.subjects, *controls[:2]], chosen, encoding, world.device)
+    alone = nullcontext(ranks.World(0, 1, device))
+    with ranks.process_group(device) if all_ranks else alone as world:
+        options = LoadOptions(
+            size=(size, size) if isinstance(size, int) else size,
+            data_hints=Hints(layout, pixel_range),
+            sample_hints=Hints(layout, sample_range, "sample_range"),
+            device=world.device,
+            seed=seed,
+            generator=generator,
+        )
+        lineup = load_lineup(sources, data, options)
+        image_counts = counts.choose(
+            lineup, samples=samples, test=test, draws=draws, fid_samples=fid_samples, fld_train=fld_train
+        )
+        controls, further_controls = _controls(lineup, seed, world.device)
+        subjects = [*lineup.subjects, *controls]
+
+        weights = encoder or (fid_weights if fid or fid28 else None)
+        encoding = _encoding(lineup, weights, encoder_size, fid28, world)
+        feature_scorer = None
+        if encoding is not None or lineup.images is None:
+            feature_scorer = FeatureScorer(lineup, subjects, image_counts, encoding, world.device, seed)
     if world.rank != 0:
         return None
 
-    comparison = Comparison(_header(found, z_scored))
-    rows = [{"name": subject.name, "control": subject.is_control} for subject in [*found.subjects, *controls]]
-    if found.images is not None:
-        network = (
-            encoders.FeatureNetwork(neighbour_weights, _NEIGHBOUR_SIDE, world.device) if neighbour_weights else None
-        )
-        image_judge = ImageJudge(found.images, found.crop, chosen, z_scored, world.device, network)
-        _score_images(image_judge, found.subjects, controls, rows, comparison)
-    elif feature_judge is not None and feature_judge.has_real_control:
-        rows.append({"name": REAL_CONTROL, "control": True})
-    if feature_judge is not None:
-        for row in rows[: len(found.subjects) + 2]:
-            row |= feature_judge.score(str(row["name"]), bool(row["control"]), seed)
-    comparison.scores["rows"] = rows
+    comparison = Comparison(scores=_header(lineup, z_scored))
+    rows = {subject: {"name": subject.name, "control": subject.is_control} for subject in subjects + further_controls}
+    if lineup.images is not None:
+        neighbour_network = None
+        if neighbour_weights:
+            neighbour_network = encoders.FeatureNetwork(neighbour_weights, _NEIGHBOUR_SIDE, world.device)
+        image_scorer = ImageScorer(lineup.images, lineup.crop, image_counts, z_scored, world.device, neighbour_network)
+        pyramids = _cascade_pyramids(lineup.subjects)
+        for subject, row in rows.items():
+            if isinstance(subject, MultiscaleSubject) and subject.pyramid in pyramids:
+                row["multiscale"] = image_scorer.multiscale_likelihood(subject)
+            if isinstance(subject, ImageSubject) and subject in subjects:
+                result = image_scorer.score(subject)
+                row |= result.scores
+                comparison.grids[subject.name] = result.grid
+                if result.neighbours:
+                    comparison.neighbours[subject.name] = result.neighbours
+
+    comparison.scores["rows"] = list(rows.values())
+    if feature_scorer is not None:
+        for subject in subjects:
+            rows[subject] |= feature_scorer.score(subject)
+        # Data that is features has no control among the subjects, but its training set can still be scored.
+        if lineup.images is None and (control_scores := feature_scorer.score_real_control()):
+            comparison.scores["rows"].append({"name": REAL_CONTROL, "control": True, **control_scores})
     return comparison
 
 
 def _cascade_pyramids(subjects: list[Subject]) -> list[Pyramid]:
-    """The different pyramids of the runs that have more than one level."""
-    pyramids = [subject.pyramid for subject in subjects if isinstance(subject, Trained)]
+    """Return the distinct pyramids of the runs that have more than one level."""
+    pyramids = [subject.pyramid for subject in subjects if isinstance(subject, TrainedRun)]
     return [pyramid for pyramid in dict.fromkeys(pyramids) if len(pyramid.sizes) > 1]
 
 
-def _controls(found: Lineup, seed: int, device: torch.device) -> list[LayeredSubject]:
-    """A pair for each pyramid, since each has its own multi-scale likelihood. The first pair gets all other scores."""
-    if found.images is None:
-        return []
-    pyramids = _cascade_pyramids(found.subjects) or [Pyramid.quartering(found.crop)]
-    return [
-        control(found.images.train, pyramid, seed, device) for pyramid in pyramids for control in (RealImages, NoDetail)
-    ]
+def _controls(lineup: Lineup, seed: int, device: torch.device) -> tuple[list[Subject], list[Subject]]:
+    """Return the two controls that get every score, and those that get only a multi-scale likelihood.
+
+    That likelihood depends on the pyramid, so each further pyramid needs a pair of controls of its own.
+    """
+    if lineup.images is None:
+        return [], []
+    controls: list[Subject] = []
+    for pyramid in _cascade_pyramids(lineup.subjects) or [Pyramid.default_for(lineup.crop)]:
+        controls.append(RealControl(lineup.images.train, pyramid, device, seed))
+        controls.append(BlurredControl(lineup.images.train, pyramid, device))
+    return controls[:2], controls[2:]
 
 
-def _encoding(found: Lineup, weights: str | None, side: int | None, fid28: bool, world: ranks.World) -> Encoding | None:
-    if found.images is None and weights is not None:
-        raise ValueError(f"{found.data_name} already holds features, so it takes no encoder")
-    if weights is None:
-        stored = [subject.name for subject in found.subjects if isinstance(subject, StoredFeatures)]
-        if stored and found.images is not None:
+def _encoding(
+    lineup: Lineup, weights: str | None, side: int | None, fid28: bool, world: ranks.World
+) -> Encoding | None:
+    """Load the encoder, if one is named. Raise if that does not fit the sources and the data."""
+    if weights is not None:
+        if lineup.images is None:
+            raise ValueError(f"{lineup.data_name} already holds features, so it takes no encoder")
+        return Encoding(encoders.FeatureNetwork(weights, side, world.device), lineup.crop, fid28, world)
+    for subject in lineup.subjects:
+        if isinstance(subject, StoredFeatures) and lineup.images is not None:
             raise ValueError(
-                f"{stored[0]} holds features; give features as the data too, or the encoder that made them"
+                f"{subject.name} holds features; give features as the data too, or the encoder that made them"
             )
-        if side is not None:
-            raise ValueError("`encoder_size=` needs an encoder")
-        return None
-    return Encoding(encoders.FeatureNetwork(weights, side, world.device), found.crop, fid28, world)
+    if side is not None:
+        raise ValueError("`encoder_size=` needs an encoder")
+    return None
 
 
-def _header(found: Lineup, z_scored: bool) -> dict[str, Any]:
-    if found.images is None:
-        scale, shape = "as stored", [found.features["test"].shape[1]]
-        splits = {split: len(rows) for split, rows in found.features.items()}
+def _header(lineup: Lineup, z_scored: bool) -> dict[str, Any]:
+    """Return all of `Comparison.scores` but its rows."""
+    if lineup.images is None:
+        pixel_scale = "as stored"
+        shape = [lineup.features["test"].shape[1]]
+        split_sizes = {split: len(rows) for split, rows in lineup.features.items()}
     else:
-        scale, shape = "z-scored per position" if z_scored else "[0, 1]", [found.images.train.shape[0], *found.crop]
-        splits = {split: len(getattr(found.images, split)) for split in ("train", "validation", "test")}
-    data = {"name": found.data_name, **splits}
-    return {"format": FORMAT, "pixel_scale": scale, "shape": shape, "data": data, "notes": found.notes}
-
-
-def _score_images(
-    judge: ImageJudge,
-    subjects: list[Subject],
-    controls: list[LayeredSubject],
-    rows: list[dict[str, Any]],
-    comparison: Comparison,
-) -> None:
-    """Fills in the rows, of which there is one for each subject and control, and the comparison's pictures."""
-    pyramids = _cascade_pyramids(subjects)
-    for subject, row in zip([*subjects, *controls], rows):
-        if isinstance(subject, LayeredSubject) and subject.pyramid in pyramids:
-            row["multiscale"] = judge.multiscale(subject)
-        if isinstance(subject, ImageSubject) and subject not in controls[2:]:
-            scored = judge.score(subject)
-            row |= scored.scores
-            comparison.grids[subject.name] = scored.grid
-            if scored.neighbours:
-                comparison.neighbours[subject.name] = scored.neighbours
+        pixel_scale = "z-scored per position" if z_scored else "[0, 1]"
+        shape = [lineup.images.train.shape[0], *lineup.crop]
+        split_sizes = {split: len(getattr(lineup.images, split)) for split in ("train", "validation", "test")}
+    return {
+        "format": FORMAT,
+        "pixel_scale": pixel_scale,
+        "shape": shape,
+        "data": {"name": lineup.data_name, **split_sizes},
+        "notes": lineup.notes,
+    }

@@ -1,7 +1,6 @@
 """The Fréchet and kernel distances between two sets of features. With Inception's features they are FID and KID."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -9,101 +8,150 @@ from torch import Tensor
 from lapgan_fast import dispatch
 from lapgan_fast.backends import choice
 from lapgan_fast.data.splits import fixed_shuffle
-from lapgan_fast.parzen import inputs
+from lapgan_fast.evaluation.feature_checks import checked_features
 from lapgan_fast.parzen.backend import backend_for
 from lapgan_fast.parzen.inputs import ArrayLike
 from lapgan_fast.parzen.jobs import slices
-from lapgan_fast.parzen.samples import value_range
 
-# The kernel distance takes all pairs up to this many, which two sets of 10,000 have.
-MOST_KERNEL_PAIRS = 2 * 10**8
-_KERNEL_ROWS, _KERNEL_COLUMNS = 512, 4096  # of one tile
-_COVARIANCE_ROWS = 4096
-# A symmetric matrix is computed in this many bands that start at its diagonal, which saves over a third of the work.
-_BANDS, _NARROWEST_BAND = 4, 96
+# A symmetric matrix is computed in strips of columns, each from the diagonal down. Four strips skip 3/8 of the work.
+# More would skip a little more, but narrow products are slow.
+_STRIPS = 4
+_NARROWEST_COVARIANCE_STRIP = 96
+# Features are converted to float64 in blocks of this many rows, so that a large set is never copied whole.
+_COVARIANCE_BLOCK_ROWS = 4096
 
-
-def checked_features(sets: Mapping[str, ArrayLike], least_rows: int = 2) -> list[Tensor]:
-    """The named sets as finite floats [N, F] of one type, on the first one's device."""
-    tensors = {name: inputs.tensor(values, name).detach() for name, values in sets.items()}
-    first = next(iter(tensors.values()))
-    if any(rows.ndim != 2 or len(rows) < least_rows or rows.shape[1:] != first.shape[1:] for rows in tensors.values()):
-        shapes = ", ".join(f"{name} {list(rows.shape)}" for name, rows in tensors.items())
-        raise ValueError(f"features must be [N, F] with one F and at least {least_rows} rows, not {shapes}")
-    dtype = torch.float64 if any(rows.dtype == torch.float64 for rows in tensors.values()) else torch.float32
-    for name, rows in tensors.items():
-        if not all(map(math.isfinite, value_range(rows))):
-            raise ValueError(f"features must be finite, and those of {name} are not")
-    return [rows.to(first.device, dtype).contiguous() for rows in tensors.values()]
-
-
-def _band_height(side: int) -> int:
-    return max(_NARROWEST_BAND, -(-side // _BANDS))
+# The kernel distance visits every pair up to this many, which is what two sets of 10,000 rows have between them.
+MAX_KERNEL_PAIRS = 2 * 10**8
+# The kernel matrix is never stored. It is summed in tiles of at most this shape, which take 8 MiB in float32.
+_KERNEL_TILE_ROWS = 4096
+_KERNEL_TILE_COLUMNS = 512
+# The CPU's product works on whole panels of columns. A strip's width is a multiple of this, so that it fills them.
+_KERNEL_STRIP_MULTIPLE = 128
 
 
 def _mean_and_root(features: Tensor) -> tuple[Tensor, Tensor]:
-    """The float64 mean [F], and a matrix A [min(N, F), F] whose A^T A is the covariance."""
-    count, width = features.shape
+    """Return the float64 mean [F] of features [N, F], and a matrix A [min(N, F), F] whose A^T A is their covariance."""
+    count, dimensions = features.shape
     mean = features.sum(0, dtype=torch.float64) / count
-    if count <= width:
+    if count <= dimensions:
         return mean, (features - mean) / math.sqrt(count - 1)
-    covariance = mean.new_zeros(width, width)
-    for rows in features.split(_COVARIANCE_ROWS):
-        centred = rows - mean
-        # Only the lower triangle is read below.
-        for band in slices(width, _band_height(width)):
-            covariance[band.start :, band].addmm_(centred[:, band.start :].T, centred[:, band], alpha=1 / (count - 1))
-    factor, failed = torch.linalg.cholesky_ex(covariance)
-    if not failed:
-        return mean, factor.T
-    values, vectors = torch.linalg.eigh(covariance)  # The covariance is singular.
-    return mean, (vectors * values.clamp(min=0).sqrt()).T
+
+    # Only the lower triangle is filled, since both factorisations below read nothing else.
+    covariance = mean.new_zeros(dimensions, dimensions)
+    strip_width = max(_NARROWEST_COVARIANCE_STRIP, math.ceil(dimensions / _STRIPS))
+    for block in features.split(_COVARIANCE_BLOCK_ROWS):
+        centred = block - mean
+        for strip in slices(dimensions, strip_width):
+            from_diagonal = slice(strip.start, None)
+            covariance[from_diagonal, strip].addmm_(
+                centred[:, from_diagonal].T, centred[:, strip], alpha=1 / (count - 1)
+            )
+    cholesky_factor, is_singular = torch.linalg.cholesky_ex(covariance)
+    if not is_singular:
+        return mean, cholesky_factor.T
+    eigenvalues, eigenvectors = torch.linalg.eigh(covariance)
+    return mean, (eigenvectors * eigenvalues.clamp(min=0).sqrt()).T
 
 
 @dispatch.without_autocast
 def frechet_distance(samples: ArrayLike, real: ArrayLike) -> float:
-    """The squared Fréchet distance between Gaussians fitted to features [N, F] and [M, F]. Lower is better."""
-    (mean, root), (real_mean, real_root) = map(_mean_and_root, checked_features({"samples": samples, "real": real}))
-    # With covariances A^T A and B^T B, the trace of the root of their product is the sum of A B^T's singular values.
-    cross = root @ real_root.T if len(root) <= len(real_root) else real_root @ root.T
+    """Return the squared Fréchet distance between Gaussians fitted to two sets of features.
+
+    With the features of the standard Inception network, this is FID.
+
+    - `samples`: features `[N, F]` of generated images, on any scale, with N at least 2.
+    - `real`: features `[M, F]` of real images, with M at least 2.
+
+    The result is computed in float64 and is never negative. Lower is better. Small sets inflate it, so compare only
+    results from the same N and M.
+    """
+    samples, real = checked_features({"samples": samples, "real": real})
+    sample_mean, sample_root = _mean_and_root(samples)
+    real_mean, real_root = _mean_and_root(real)
+    # For covariances A^T A and B^T B, the trace of the square root of their product is the sum of the singular values
+    # of A B^T. The shorter root goes first, which gives the smaller eigenproblem.
+    shorter_root, longer_root = sorted([sample_root, real_root], key=len)
+    cross = shorter_root @ longer_root.T
     singular_values = torch.linalg.eigvalsh(cross @ cross.T).clamp(min=0).sqrt()
-    shift, traces = (mean - real_mean).square().sum(), root.square().sum() + real_root.square().sum()
-    return max(0.0, float(shift + traces - 2 * singular_values.sum()))
+    mean_term = (sample_mean - real_mean).square().sum()
+    traces = sample_root.square().sum() + real_root.square().sum()
+    return max(0.0, float(mean_term + traces - 2 * singular_values.sum()))
 
 
-def _kernel_sums(rows: Tensor, others: Tensor) -> Tensor:
-    """[len(others)] float64: for each of the others, the sum over the rows of (row . other / F + 1)^3."""
-    backend, totals = backend_for(choice.forced, rows.device), others.new_zeros(len(others), dtype=torch.float64)
-    for some_rows in rows.split(_KERNEL_ROWS):
-        scaled = some_rows / rows.shape[1]
-        for some_others, their_totals in zip(others.split(_KERNEL_COLUMNS), totals.split(_KERNEL_COLUMNS)):
-            their_totals += backend.product(some_others, None, scaled).dots.add_(1).pow_(3).sum(1)
-    return totals
+def _cubic_kernel(x: Tensor, y: Tensor) -> Tensor:
+    """Return `(x @ y.T / F + 1) ** 3` [N, M], for x [N, F] and y [M, F]."""
+    if x.dtype == torch.float64:
+        return torch.addmm(x.new_ones(()), x, y.T, alpha=1 / x.shape[1]).pow_(3)
+    # Torch's settings can round its float32 products to TF32 or bfloat16. They have no effect on the back end's.
+    dots = backend_for(choice.forced, x.device).product(x, None, y).dots
+    return dots.div_(x.shape[1]).add_(1).pow_(3)
 
 
-def _kernel_mean_within(rows: Tensor) -> float:
-    """Over the pairs of different rows. Each is computed once, except for those inside a band."""
-    total = -(torch.linalg.vector_norm(rows, dim=1).double().square() / rows.shape[1] + 1).pow(3).sum()
-    for band in slices(len(rows), min(_KERNEL_ROWS, _band_height(len(rows)))):
-        sums = _kernel_sums(rows[band], rows[band.start :])
-        total += 2 * sums.sum() - sums[: band.stop - band.start].sum()
-    return float(total) / (len(rows) * (len(rows) - 1))
+def _total(kernel: Tensor) -> Tensor:
+    """Sum a tile in float64. Only its short rows are summed in the tile's own type, which saves converting it."""
+    return kernel.sum() if kernel.dtype == torch.float64 else kernel.sum(1).sum(dtype=torch.float64)
 
 
-def _discrepancy(x: Tensor, y: Tensor) -> float:
-    return _kernel_mean_within(x) + _kernel_mean_within(y) - 2 * float(_kernel_sums(x, y).mean()) / len(x)
+def _mean_kernel_between(x: Tensor, y: Tensor) -> float:
+    """Return the mean of the kernel over all pairs of a row of x and a row of y."""
+    totals = [
+        _total(_cubic_kernel(y[rows], x[columns]))
+        for columns in slices(len(x), _KERNEL_TILE_COLUMNS)
+        for rows in slices(len(y), _KERNEL_TILE_ROWS)
+    ]
+    return math.fsum(map(float, totals)) / (len(x) * len(y))
+
+
+def _mean_kernel_within(x: Tensor) -> float:
+    """Return the mean of the kernel over all pairs of two different rows of x."""
+    count = len(x)
+    strip_width = _KERNEL_STRIP_MULTIPLE * math.ceil(count / (_STRIPS * _KERNEL_STRIP_MULTIPLE))
+    totals = []
+    for strip in slices(count, min(strip_width, _KERNEL_TILE_COLUMNS)):
+        columns = x[strip]
+        for start in range(strip.start, count, _KERNEL_TILE_ROWS):
+            kernel = _cubic_kernel(x[start : start + _KERNEL_TILE_ROWS], columns)
+            if start == strip.start:
+                # The strip begins with a square on the diagonal, which holds each of its pairs in both orders.
+                kernel.diagonal().zero_()
+                totals.append(_total(kernel[: len(columns)]))
+                kernel = kernel[len(columns) :]
+            if len(kernel):
+                totals.append(2 * _total(kernel))  # These pairs also stand for their mirror images above the diagonal.
+    return math.fsum(map(float, totals)) / (count * (count - 1))
+
+
+def _squared_mmd(x: Tensor, y: Tensor) -> float:
+    """Return the unbiased estimate of the squared maximum mean discrepancy."""
+    return _mean_kernel_within(x) + _mean_kernel_within(y) - 2 * _mean_kernel_between(x, y)
 
 
 @dispatch.without_autocast
 def kernel_distance(samples: ArrayLike, real: ArrayLike) -> float:
-    """The unbiased squared discrepancy under the cubic kernel, between features [N, F] and [M, F]. Lower is better.
+    """Return the squared maximum mean discrepancy between two sets of features, under the kernel `(x . y / F + 1)^3`.
 
-    It takes all pairs of up to 20,000 rows in all. Larger sets are dealt into random groups, whose estimates are
-    averaged. That is still unbiased and uses every row, and its time hardly grows with the sets.
+    With the features of the standard Inception network, this is KID.
+
+    - `samples`: features `[N, F]` of generated images, on any scale, with N at least 2.
+    - `real`: features `[M, F]` of real images, with M at least 2.
+
+    Lower is better. The result is not multiplied by 1000. It is unbiased, so two sets from one distribution score zero
+    on average, and may score a little below it.
+
+    Up to N + M = 20,000, every pair of rows counts. Larger sets are split into random groups, which are the same at
+    every call, and the groups' estimates are averaged. That uses every row and is still unbiased, and its time hardly
+    grows with the sets.
     """
-    x, y = checked_features({"samples": samples, "real": real})
-    groups = min(math.ceil((len(x) + len(y)) ** 2 / 2 / MOST_KERNEL_PAIRS), len(x) // 2, len(y) // 2)
+    samples, real = checked_features({"samples": samples, "real": real})
+    pairs = (len(samples) + len(real)) ** 2 / 2
+    # Each group needs two rows of each set.
+    groups = min(math.ceil(pairs / MAX_KERNEL_PAIRS), len(samples) // 2, len(real) // 2)
     if groups == 1:
-        return _discrepancy(x, y)
-    x_groups, y_groups = (torch.from_numpy(fixed_shuffle(len(rows))).tensor_split(groups) for rows in (x, y))
-    return sum(_discrepancy(x[ours], y[theirs]) for ours, theirs in zip(x_groups, y_groups)) / groups
+        return _squared_mmd(samples, real)
+    sample_groups = torch.from_numpy(fixed_shuffle(len(samples))).tensor_split(groups)
+    real_groups = torch.from_numpy(fixed_shuffle(len(real))).tensor_split(groups)
+    estimates = [
+        _squared_mmd(samples[sample_rows], real[real_rows])
+        for sample_rows, real_rows in zip(sample_groups, real_groups)
+    ]
+    return sum(estimates) / groups

@@ -1,108 +1,93 @@
 """Parzen log-likelihoods of held-out images, flat and multi-scale. Every sigma is chosen on validation images."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lapgan_fast.cascade import Level, LevelSampler, real_pyramid
+from lapgan_fast.cascade import Level, real_pyramid
 from lapgan_fast.data.images import Images
+from lapgan_fast.evaluation.detail import DetailEstimator
+from lapgan_fast.evaluation.level_draws import LevelDraws
 from lapgan_fast.parzen import inputs
-from lapgan_fast.parzen.conditional import log_density, squared_distances
 from lapgan_fast.parzen.estimator import Parzen, Samples
 from lapgan_fast.parzen.inputs import Array
-from lapgan_fast.parzen.selection import best_sigma
 from lapgan_fast.pixels import on_one_scale, unit_images
-from lapgan_fast.pyramid import filters, tables
+from lapgan_fast.pyramid import filters
 from lapgan_fast.pyramid.axes import Size
 from lapgan_fast.pyramid.ops import gaussian_pyramid
 
-# From a level's index and images [n, C, h, w] of the next coarser level to one fresh draw [n, C, H, W] for each.
+# Takes a level's number and images [n, C, h, w] of the next coarser level, and draws [n, C, H, W] from them.
 Refiner = Callable[[int, Tensor], Tensor]
 
-_BATCH_PIXELS = 2**17
+# Preparing the samples pays only for many queries. Against CIFAR-10's training set on two cores, it lost with 1,500
+# validation and test images, broke even with 4,000 and won with 11,000.
+_MIN_QUERIES_TO_PREPARE = 4096
+
+# `level_score` runs during training, so it accepts some noise to be quick. A finer level takes fewer images than the
+# coarsest, because each of them costs several passes through the generator.
+_QUICK_COARSEST_IMAGES = 256
+_QUICK_COARSEST_SAMPLES = 2048
+_QUICK_FINER_IMAGES = 32
+_QUICK_DRAWS = 8
 
 
 @dataclass(frozen=True)
 class Likelihood:
-    values: Tensor  # [M], nats
-    sigmas: tuple[float, ...]  # one, or one per level from fine to coarse
+    """The result of `flat_likelihood` and `multiscale_likelihood`."""
+
+    values: Tensor  # [M]: each test image's log-density, in nats
+    sigmas: tuple[float, ...]  # one bandwidth, or one for each level from fine to coarse
 
     def summary(self) -> dict[str, Any]:
+        """Return the statistics of the values. With a single image, the two measures of spread are None."""
         count = len(self.values)
         deviation = self.values.std().item() if count > 1 else None
-        error = None if deviation is None else deviation / math.sqrt(count)
-        mean = self.values.mean().item()
         return {
-            "mean": mean,
+            "mean": self.values.mean().item(),
             "deviation": deviation,
-            "standard_error": error,
+            "standard_error": None if deviation is None else deviation / math.sqrt(count),
             "sigma": list(self.sigmas),
             "images": count,
         }
 
 
 def flat_likelihood(samples: Samples, validation: Array, test: Array) -> Likelihood:
-    """The log-density of test images under Gaussians around the samples, for pixels in [0, 1], also if given uint8."""
-    sets = {"validation": inputs.tensor(validation, "validation"), "test": inputs.tensor(test, "test")}
-    (samples, validation, test), white = on_one_scale({"samples": inputs.concatenated(samples), **sets})
-    found = flat_on_any_scale(samples, validation, test)
-    return Likelihood(found.values + math.prod(test.shape[1:]) * math.log(white), (found.sigmas[0] / white,))
+    """Return the log-density of test images under a Parzen window: a Gaussian around each of a model's samples.
+
+    - `samples`: images `[N, C, H, W]`, as uint8 or as floats in `[0, 1]`, or features `[N, F]` on any scale. They may
+      also come as an iterable of chunks.
+    - `validation`: real images or features in the same form, on which the Gaussians' width, sigma, is chosen.
+    - `test`: the M real images or features to score.
+
+    The result is for pixels in `[0, 1]`, even if they came as uint8. It has:
+
+    - `values`: `[M]`, each test image's log-density in nats. Higher is better, but blurred samples score well too.
+    - `sigmas`: a tuple that holds the chosen sigma.
+    - `summary()`: a dictionary of the values' `mean`, `deviation` and `standard_error`, with `sigma` and the number of
+      `images`.
+    """
+    given = {
+        "samples": inputs.concatenated(samples),
+        "validation": inputs.tensor(validation, "validation"),
+        "test": inputs.tensor(test, "test"),
+    }
+    (samples, validation, test), white = on_one_scale(given)
+    unscaled = flat_on_any_scale(samples, validation, test)
+    # Dividing the pixels by `white` multiplies their density by `white` in each dimension.
+    log_jacobian = math.prod(test.shape[1:]) * math.log(white)
+    return Likelihood(values=unscaled.values + log_jacobian, sigmas=(unscaled.sigmas[0] / white,))
 
 
 def flat_on_any_scale(samples: Samples, validation: Tensor, test: Tensor) -> Likelihood:
-    """`flat_likelihood` in the units that the values have."""
-    parzen = Parzen(samples)
+    """Return `flat_likelihood` in the units that the values have, without checking or converting their scale."""
+    parzen = Parzen(samples, prepare=len(validation) + len(test) >= _MIN_QUERIES_TO_PREPARE)
     sigma = parzen.select_sigma(validation)
-    return Likelihood(parzen.log_prob(test, sigma), (sigma,))
-
-
-class _Detail:
-    """The part of an image that reducing it loses: its projection on the null space of the reduction R."""
-
-    def __init__(self, filter: str | filters.Filter, fine: Tensor, coarse: Tensor) -> None:
-        name, taps = filters.describe(filter)
-        self.projectors, self.log_jacobian = [], 0.0
-        for axis, other in ((-2, -1), (-1, -2)):
-            matrix = tables.table("reduce", False, name, taps, fine.shape[axis], coarse.shape[axis]).unrolled().dense()
-            _, singular, row_space = np.linalg.svd(matrix, full_matrices=False)
-            if singular[-1] < 1e-10:
-                raise ValueError("this filter's reduction is singular, so coarse images have no density")
-            # In float64, because autocast and TF32 would round float32 products.
-            self.projectors.append(torch.tensor(row_space.T @ row_space, device=fine.device))
-            self.log_jacobian += math.prod(fine.shape[1:-2]) * coarse.shape[other] * np.log(singular).sum()
-        self.dimensions = fine[0].numel() - coarse[0].numel()
-
-    def of(self, images: Tensor) -> Tensor:
-        rows, columns = self.projectors
-        images = images.to(rows.dtype).contiguous()
-        return images - rows @ (images @ columns)
-
-    def distances(self, fine: Tensor, coarse: Tensor, refine: Callable[[Tensor], Tensor], draws: int) -> Tensor:
-        """[M, draws], squared, between the detail of each image and that of its draws. Draws are made and dropped."""
-        batch = max(1, _BATCH_PIXELS // math.prod(fine.shape[-2:]))
-        width = min(draws, batch)
-        rows = []
-        for real, low in zip(fine.split(batch // width), coarse.split(batch // width)):
-            parts, detail = [], self.of(real)
-            for count in [min(width, draws - start) for start in range(0, draws, width)]:
-                made = self.of(refine(low.repeat_interleave(count, 0)))
-                parts.append(squared_distances(detail, made.unflatten(0, (-1, count))))
-            rows.append(torch.cat(parts, 1))
-        return torch.cat(rows)
-
-    def sigma(self, distances: Tensor) -> float:
-        def score(sigmas: Tensor) -> Tensor:
-            return log_density(distances, sigmas.to(distances.device)[:, None, None], self.dimensions).mean(1)
-
-        return best_sigma(score, distances.amin(1), self.dimensions)
-
-    def log_density(self, distances: Tensor, sigma: float) -> Tensor:
-        return log_density(distances, distances.new_tensor(sigma), self.dimensions) + self.log_jacobian
+    return Likelihood(values=parzen.log_prob(test, sigma), sigmas=(sigma,))
 
 
 def multiscale_likelihood(
@@ -116,15 +101,32 @@ def multiscale_likelihood(
     draws: int = 16,
     sigmas: Sequence[float] | None = None,
 ) -> Likelihood:
-    """A normalised density over images in [0, 1] that scores each level given the true coarser one.
+    """Return the log-density of test images under a coarse-to-fine model, scored one pyramid level at a time.
 
-    `sizes` names the coarser levels, and `coarse_samples` are a model's samples of the last. Each finer level is a
-    Parzen window, in the dimensions that its reduction loses, around `draws` images from `refine`, which is given
-    floats. `sigmas`, fine to coarse, replaces their choice on the validation images.
+    The coarsest level is a Parzen window around `coarse_samples`. Each finer level is a Parzen window around images
+    that `refine` draws from the test image's own coarser level, in the dimensions that reducing the level loses.
+    Together they are a normalised density over images. All images are uint8, or floats in `[0, 1]`.
+
+    - `coarse_samples`: the model's samples `[N, C, h, w]` of the coarsest level, or an iterable of chunks of them.
+    - `refine`: a function `refine(level, coarse)`. It gets a level's number, where 0 is the finest, and float images
+      `[n, C, h, w]` of the next coarser level. It returns one fresh draw of its level for each of them.
+    - `validation`: real images `[V, C, H, W]`, on which each level's sigma is chosen.
+    - `test`: the real images `[M, C, H, W]` to score.
+    - `sizes`: the sizes of the levels below the full one, from fine to coarse, such as `[16, 8]` for 32x32 images.
+    - `filter`: the filter that reduces one level to the next.
+    - `draws`: how many images `refine` draws for each real image and level.
+    - `sigmas`: one bandwidth for each level, from fine to coarse, to use instead of choosing them.
+
+    The result is like that of `flat_likelihood`: `values` `[M]` in nats, `sigmas` from fine to coarse, and `summary()`.
+    Compare it only with results for the same sizes and filter, and never with a flat likelihood.
     """
+
+    def checked_refine(level: int, coarse: Tensor) -> Tensor:
+        return unit_images(refine(level, coarse), "the result of refine")
+
     return multiscale_on_any_scale(
         unit_images(inputs.concatenated(coarse_samples), "coarse_samples"),
-        lambda level, coarse: unit_images(refine(level, coarse), "the result of refine"),
+        checked_refine,
         unit_images(validation, "validation"),
         unit_images(test, "test"),
         sizes,
@@ -146,49 +148,46 @@ def multiscale_on_any_scale(
     draws: int,
     sigmas: Sequence[float] | None = None,
 ) -> Likelihood:
-    """`multiscale_likelihood` in the units that the values have."""
+    """Return `multiscale_likelihood` in the units that the values have, without checking or converting their scale."""
     if draws < 1 or (sigmas is not None and len(sigmas) != len(sizes) + 1):
         raise ValueError(f"draws must be positive, and sigmas must have {len(sizes) + 1} values")
-    tuning, scored = (gaussian_pyramid(images, sizes=sizes, filter=filter) for images in (validation, test))
+    validation_pyramid = gaussian_pyramid(validation, sizes=sizes, filter=filter)
+    test_pyramid = gaussian_pyramid(test, sizes=sizes, filter=filter)
+
     parzen = Parzen(coarse_samples)
-    chosen = [parzen.select_sigma(tuning[-1]) if sigmas is None else sigmas[-1]]
-    values = parzen.log_prob(scored[-1], chosen[0])
-    for index in reversed(range(len(sizes))):
-        detail = _Detail(filter, *scored[index : index + 2])
+    sigma = parzen.select_sigma(validation_pyramid[-1]) if sigmas is None else sigmas[-1]
+    values = parzen.log_prob(test_pyramid[-1], sigma)
+    used_sigmas = [sigma]
+    for level in reversed(range(len(sizes))):
+        fine, coarse = test_pyramid[level : level + 2]
+        estimator = DetailEstimator(filter, fine, coarse)
+        refine_level = functools.partial(refine, level)
+        if sigmas is None:
+            validation_fine, validation_coarse = validation_pyramid[level : level + 2]
+            distances = estimator.distances_to_draws(validation_fine, validation_coarse, refine_level, draws)
+            sigma = estimator.select_sigma(distances)
+        else:
+            sigma = sigmas[level]
+        distances = estimator.distances_to_draws(fine, coarse, refine_level, draws)
+        values = values + estimator.log_density(distances, sigma)
+        used_sigmas.insert(0, sigma)
+    return Likelihood(values=values, sigmas=tuple(used_sigmas))
 
-        def distances(levels: list[Tensor], index: int = index, detail: _Detail = detail) -> Tensor:
-            return detail.distances(levels[index], levels[index + 1], lambda low: refine(index, low), draws)
 
-        chosen.insert(0, detail.sigma(distances(tuning)) if sigmas is None else sigmas[index])
-        values = values + detail.log_density(distances(scored), chosen[0])
-    return Likelihood(values, tuple(chosen))
+def level_score(level_model: Level, validation: Images) -> float:
+    """Return a quick validation log-likelihood of one level alone, by which training compares its checkpoints.
 
-
-def drawing(level: Level, source: torch.Generator) -> Callable[[Tensor | int], Tensor]:
-    """Draws a level from coarser images, or a count of them at the coarsest.
-
-    Classes are drawn too: telling the model a test image's class would leak it into the likelihood.
+    The noise is the same at every call, so that only the weights move the score.
     """
-    counts = torch.tensor(level.config.class_counts, dtype=torch.float64)
-    sampler = LevelSampler(level)
-
-    def draw(coarse: Tensor | int) -> Tensor:
-        count, low = (coarse, None) if isinstance(coarse, int) else (len(coarse), coarse)
-        labels = torch.multinomial(counts, count, True, generator=source).to(level.mean.device) if len(counts) else None
-        return sampler(level.noise(count, source), low, labels)
-
-    return draw
-
-
-def level_score(level: Level, validation: Images) -> float:
-    """A quick validation likelihood of one level alone, to compare its checkpoints by. The noise is always the same."""
-    index = level.spec.level
-    draw = drawing(level, torch.Generator().manual_seed(0))
-    some = validation.spread(256 if level.spec.coarsest else 32)
-    real = real_pyramid(level.config, some.tensor(device=level.mean.device))
-    if level.spec.coarsest:
-        samples = torch.cat([draw(256) for _ in range(8)])
-        return flat_on_any_scale(samples, real[index], real[index]).values.mean().item()
-    detail = _Detail(level.config.filter, *real[index : index + 2])
-    distances = detail.distances(real[index], real[index + 1], draw, draws=8)
-    return detail.log_density(distances, detail.sigma(distances)).mean().item()
+    level = level_model.spec.level
+    is_coarsest = level_model.spec.coarsest
+    draws = LevelDraws(level_model, torch.Generator().manual_seed(0))
+    images = validation.spread(_QUICK_COARSEST_IMAGES if is_coarsest else _QUICK_FINER_IMAGES)
+    pyramid = real_pyramid(level_model.config, images.tensor(device=level_model.mean.device))
+    if is_coarsest:
+        samples = torch.cat(list(draws.coarsest(_QUICK_COARSEST_SAMPLES)))
+        return flat_on_any_scale(samples, validation=pyramid[level], test=pyramid[level]).values.mean().item()
+    fine, coarse = pyramid[level : level + 2]
+    estimator = DetailEstimator(level_model.config.filter, fine, coarse)
+    distances = estimator.distances_to_draws(fine, coarse, draws.refine, _QUICK_DRAWS)
+    return estimator.log_density(distances, estimator.select_sigma(distances)).mean().item()

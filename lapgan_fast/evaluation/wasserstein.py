@@ -1,10 +1,10 @@
 """The sliced Wasserstein distance between patches of Laplacian bands (Karras et al. 2018)."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from lapgan_fast import _core, dispatch
 from lapgan_fast.parzen import inputs
@@ -12,86 +12,144 @@ from lapgan_fast.parzen.inputs import Array
 from lapgan_fast.parzen.samples import value_range
 from lapgan_fast.pyramid.ops import laplacian_pyramid
 
-PATCHES, SIDE, DIRECTIONS, SMALLEST = 128, 7, 4 * 128, 16
-# A band that deviates by less than this share of the images' largest value holds nothing but float32's rounding.
-_ROUNDING = 16 * 2**-24
-# Projections are counted in bins this wide, in deviations of a band. That moves a score by under 0.1.
+# These are the settings of Karras et al.
+PATCH_SIDE = 7
+_PATCHES_PER_IMAGE = 128
+_DIRECTIONS = 512
+_COARSEST_SIDE = 16
+_SCORE_SCALE = 1000
+
+# A band whose standard deviation is under this share of the images' largest value holds only float32's rounding
+# errors. It is 16 roundings.
+_ROUNDING_NOISE = 16 * 2**-24
+# Projections are counted in bins instead of being sorted. The width is in standard deviations of the band, and at this
+# width the score moves by less than 0.1.
 _BIN_WIDTH = 1 / 512
-# The patches that are projected at once, and the most directions and bins. Each of these then stays in the cache.
-_TILE_PATCHES, _TILE_DIRECTIONS, _TILE_BINS = 4096, 256, 2**24
-
-
-def _patches(band: Tensor, rounding: float, source: torch.Generator) -> Tensor:
-    """[n * PATCHES, SIDE * SIDE * C], standardised per channel. A channel that deviates only by `rounding` is zero."""
-    count, channels, height, width = band.shape
-    top, left = (torch.randint(side - SIDE + 1, (count, PATCHES), generator=source) for side in (height, width))
-    corners = (torch.arange(count)[:, None] * height + top) * width + left
-    # Each row of a patch is one run of channels-last memory, so it is copied whole.
-    runs = band.permute(0, 2, 3, 1).flatten().unfold(0, SIDE * channels, channels)
-    starts = (corners.view(-1, 1) + width * torch.arange(SIDE)).flatten()
-    patches = runs.index_select(0, starts).view(count * PATCHES, -1)
-
-    # The patches' statistics are those of the band's pixels, each weighted by the number of patches that hold it.
-    corner_counts = corners.flatten().bincount(minlength=count * height * width).view(count, height, width)
-    weights = _window_sums(_window_sums(corner_counts, 1), 2).flatten().double() / (len(patches) * SIDE**2)
-    pixels = band.permute(0, 2, 3, 1).reshape(-1, channels).double()
-    mean = weights @ pixels
-    deviation = (weights @ (pixels - mean).square_()).sqrt()
-    gain = torch.where(deviation > rounding, 1 / deviation, 0)
-    return patches.sub_(mean.float().repeat(SIDE**2)).mul_(gain.float().repeat(SIDE**2))
-
-
-def _window_sums(values: Tensor, axis: int) -> Tensor:
-    """Along one axis, each value plus the SIDE - 1 before it."""
-    totals = values.cumsum(axis).movedim(axis, 0)
-    return torch.cat([totals[:SIDE], totals[SIDE:] - totals[:-SIDE]]).movedim(0, axis)
-
-
-def _mean_distance(sets: Sequence[Tensor], directions: Tensor) -> float:
-    """The Wasserstein distance between two sets [n, F] along unit directions [K, F], averaged over those.
-
-    It is the mean difference of the sorted projections, and equally the area between their cumulative histograms.
-    """
-    reach = max(torch.linalg.vector_norm(patches, dim=1).max().item() for patches in sets)
-    half = math.ceil(reach / _BIN_WIDTH) + 1
-    bins, threads = 2 * half + 1, torch.get_num_threads()
-    # Each direction's bins start elsewhere, so that their errors cancel even where many patches are equal.
-    origins = half + (torch.arange(len(directions), dtype=torch.float32) + 0.5) / len(directions)
-    height = max(1, min(_TILE_DIRECTIONS, _TILE_BINS // bins))
-    counts, areas = torch.zeros(height, bins, dtype=torch.int32), torch.empty(height, dtype=torch.int64)
-    area = 0
-    for some, their_origins in zip((directions / _BIN_WIDTH).split(height), origins.split(height)):
-        for sign, patches in zip((1, -1), sets):
-            for tile in patches.split(_TILE_PATCHES):
-                projections = (some @ tile.T).contiguous()
-                addresses = (projections.data_ptr(), their_origins.data_ptr(), counts.data_ptr())
-                _core.count_values(*addresses, len(some), len(tile), bins, sign, threads)
-        _core.take_areas(counts.data_ptr(), areas.data_ptr(), len(some), bins, threads)
-        area += int(areas[: len(some)].sum())
-    return area * _BIN_WIDTH / (len(sets[0]) * len(directions))
+# Patches are projected in tiles of this shape, so that the projections are still in the cache when they are counted.
+_TILE_PATCHES = 4096
+_TILE_DIRECTIONS = 256
+# An outlier makes every histogram long. A tile then takes fewer directions, to keep its bins within this many.
+_TILE_BINS = 2**24
 
 
 @dispatch.without_autocast
 def sliced_wasserstein(samples: Array, real: Array, seed: int = 0) -> dict[str, float]:
-    """Times 1000, by the size of each level, as in {"32x32": 12.5, "16x16": 8.1}. Lower is better.
+    """Compare the textures of two sets of images, by the sliced Wasserstein distance at each pyramid level.
 
-    The sets [N, C, H, W] have one shape. Levels go down to 16 pixels, and the last is the low-pass. Each set is
-    standardised by itself, so the scale of its pixels does not matter.
+    Random 7x7 patches of each Laplacian band are projected on random directions, and the two sets' distributions are
+    compared along each direction. The work is done on the CPU.
+
+    - `samples`: images `[N, C, H, W]` of at least 7x7 pixels. Each set is standardised by itself, so the pixels may
+      have any scale.
+    - `real`: images of the same shape, with the same N.
+    - `seed`: chooses the patches and the directions.
+
+    The result maps each level's size to its distance times 1000, as in `{"32x32": 12.5, "16x16": 8.1}`. Lower is
+    better. The levels go down to 16 pixels, and the last one is the low-pass image.
     """
-    samples, real = (inputs.tensor(images, "images").detach().float().cpu() for images in (samples, real))
-    if samples.shape != real.shape or samples.ndim != 4 or min(real.shape[2:]) < SIDE or not len(real):
+    samples = inputs.tensor(samples, "images").detach().float().cpu()
+    real = inputs.tensor(real, "images").detach().float().cpu()
+    if samples.shape != real.shape or samples.ndim != 4 or min(real.shape[2:]) < PATCH_SIDE or not len(real):
         raise ValueError(
-            f"both sets must be [N, C, H, W] of one shape, at least {SIDE}x{SIDE}: {samples.shape}, {real.shape}"
+            f"both sets must be [N, C, H, W] of one shape, at least {PATCH_SIDE}x{PATCH_SIDE}: "
+            f"{samples.shape}, {real.shape}"
         )
-    source, distances = torch.Generator().manual_seed(seed), {}
-    levels = max((min(real.shape[2:]) // SMALLEST).bit_length() - 1, 0)
-    roundings = [_ROUNDING * max(map(abs, value_range(images))) for images in (samples, real)]
-    if not math.isfinite(sum(roundings)):
-        raise ValueError("the images have values that are not finite")
-    with torch.device("cpu"):  # The core gets the addresses of new tensors.
-        for bands in zip(*(laplacian_pyramid(images, levels) for images in (samples, real))):
-            patches = [_patches(band, rounding, source) for band, rounding in zip(bands, roundings)]
-            drawn = torch.randn(DIRECTIONS, real.shape[1], SIDE**2, generator=source, dtype=torch.float32)
-            directions = torch.nn.functional.normalize(drawn.mT.flatten(1), dim=1)
-            distances[f"{bands[0].shape[2]}x{bands[0].shape[3]}"] = 1000 * _mean_distance(patches, directions)
+    sample_noise = _rounding_noise(samples)
+    real_noise = _rounding_noise(real)
+    halvings = max((min(real.shape[2:]) // _COARSEST_SIDE).bit_length() - 1, 0)
+    generator = torch.Generator().manual_seed(seed)
+
+    distances = {}
+    # The core reads new tensors by their addresses, so they must be on the CPU whatever the default device is.
+    with torch.device("cpu"):
+        for sample_band, real_band in zip(laplacian_pyramid(samples, halvings), laplacian_pyramid(real, halvings)):
+            _, channels, height, width = real_band.shape
+            sample_patches = _random_patches(sample_band, sample_noise, generator)
+            real_patches = _random_patches(real_band, real_noise, generator)
+            directions = _random_directions(channels, generator)
+            distances[f"{height}x{width}"] = _SCORE_SCALE * _mean_distance(sample_patches, real_patches, directions)
     return distances
+
+
+def _rounding_noise(images: Tensor) -> float:
+    """Return the standard deviation that rounding alone can give a band of these images."""
+    lowest, highest = value_range(images)
+    if not (math.isfinite(lowest) and math.isfinite(highest)):
+        raise ValueError("the images have values that are not finite")
+    return _ROUNDING_NOISE * max(abs(lowest), abs(highest))
+
+
+def _random_directions(channels: int, generator: torch.Generator) -> Tensor:
+    """Return unit vectors [directions, 7 * 7 * C], with the channels last as in a patch."""
+    drawn = torch.randn(_DIRECTIONS, channels, PATCH_SIDE**2, generator=generator, dtype=torch.float32)
+    return normalize(drawn.mT.flatten(1), dim=1)
+
+
+def _random_patches(band: Tensor, noise: float, generator: torch.Generator) -> Tensor:
+    """Return patches [N * 128, 7 * 7 * C] of a band [N, C, H, W], standardised per channel.
+
+    A channel whose standard deviation is no more than `noise` becomes zero.
+    """
+    count, channels, height, width = band.shape
+    top = torch.randint(height - PATCH_SIDE + 1, (count, _PATCHES_PER_IMAGE), generator=generator)
+    left = torch.randint(width - PATCH_SIDE + 1, (count, _PATCHES_PER_IMAGE), generator=generator)
+    corners = (torch.arange(count)[:, None] * height + top) * width + left  # as indices into `pixels`
+    pixels = band.permute(0, 2, 3, 1).reshape(-1, channels)
+
+    # With the channels last, each row of a patch is contiguous, so it is copied in one piece.
+    row_at_each_pixel = pixels.flatten().unfold(0, size=PATCH_SIDE * channels, step=channels)
+    row_starts = (corners.view(-1, 1) + width * torch.arange(PATCH_SIDE)).flatten()
+    patches = row_at_each_pixel.index_select(0, row_starts).view(count * _PATCHES_PER_IMAGE, -1)
+
+    # Patches overlap, so it is quicker to take their statistics from the band's pixels, each weighted by the number of
+    # patches that hold it.
+    corner_counts = corners.flatten().bincount(minlength=len(pixels)).view(count, height, width)
+    patch_counts = _window_sums(_window_sums(corner_counts, axis=1), axis=2)
+    weights = patch_counts.flatten().double() / (len(patches) * PATCH_SIDE**2)
+    pixels = pixels.double()
+    mean = weights @ pixels
+    deviation = (weights @ (pixels - mean).square_()).sqrt()
+    gain = torch.where(deviation > noise, 1 / deviation, 0)
+
+    patches -= mean.float().repeat(PATCH_SIDE**2)
+    patches *= gain.float().repeat(PATCH_SIDE**2)
+    return patches
+
+
+def _window_sums(values: Tensor, axis: int) -> Tensor:
+    """Return each value plus the PATCH_SIDE - 1 values before it along one axis."""
+    totals = values.cumsum(axis).movedim(axis, 0)
+    sums = torch.cat([totals[:PATCH_SIDE], totals[PATCH_SIDE:] - totals[:-PATCH_SIDE]])
+    return sums.movedim(0, axis)
+
+
+def _mean_distance(sample_patches: Tensor, real_patches: Tensor, directions: Tensor) -> float:
+    """Return the mean, over unit directions [K, F], of the Wasserstein distance between two sets [n, F] along each.
+
+    In one dimension that distance is the area between the two cumulative histograms. So one histogram for each
+    direction counts samples up and real patches down, and the area is the sum of its absolute running totals.
+    """
+    # No projection is longer than the longest patch.
+    longest = max(torch.linalg.vector_norm(patches, dim=1).max().item() for patches in (sample_patches, real_patches))
+    middle_bin = math.ceil(longest / _BIN_WIDTH) + 1
+    bins = 2 * middle_bin + 1
+    # Each direction's bins are offset by another fraction of a bin, so that the errors of binning cancel even where
+    # many patches are equal.
+    origins = middle_bin + (torch.arange(len(directions), dtype=torch.float32) + 0.5) / len(directions)
+    directions = directions / _BIN_WIDTH  # Projections then come out in bins.
+
+    tile_height = max(1, min(_TILE_DIRECTIONS, _TILE_BINS // bins))
+    histograms = torch.zeros(tile_height, bins, dtype=torch.int32)
+    areas = torch.empty(tile_height, dtype=torch.int64)
+    threads = torch.get_num_threads()
+    total_area = 0
+    for tile_directions, tile_origins in zip(directions.split(tile_height), origins.split(tile_height)):
+        rows = len(tile_directions)
+        for sign, patches in ((1, sample_patches), (-1, real_patches)):
+            for tile_patches in patches.split(_TILE_PATCHES):
+                projections = (tile_directions @ tile_patches.T).contiguous()
+                addresses = (projections.data_ptr(), tile_origins.data_ptr(), histograms.data_ptr())
+                _core.count_values(*addresses, rows, len(tile_patches), bins, sign, threads)
+        _core.take_areas(histograms.data_ptr(), areas.data_ptr(), rows, bins, threads)  # It also clears the histograms.
+        total_area += int(areas[:rows].sum())
+    return total_area * _BIN_WIDTH / (len(sample_patches) * len(directions))

@@ -1,24 +1,32 @@
-"""The study's web application. Only practice answers are ever told to the browser, and only once given."""
+"""The study's web application, which static/study.js talks to.
+
+The browser never learns where a scored image came from. It learns that of a practice image only after the answer.
+"""
 
 import math
 import sqlite3
+import statistics
 from typing import Any
 
 import flask
 import pydantic
 
-from lapgan_fast.study.store import DURATIONS_MS, PRACTICE_TRIALS, REAL, Store
+from lapgan_fast.study.schedule import DURATIONS_MS, PRACTICE_TRIALS, REAL
+from lapgan_fast.study.store import Store
 
-# Besides its image, a trial takes the cross, an answer and two requests.
-_SECONDS_AROUND_AN_IMAGE = 1.7
+# This estimates what a trial takes besides its image: the fixation cross, the answer and two requests.
+_OVERHEAD_SECONDS_PER_TRIAL = 1.7
+# Every real request is far smaller than these limits, which keep a faulty one from filling the study's file.
+_MAX_TEXT_LENGTH = 100
+_MAX_REQUEST_BYTES = 4096
 
 
 class _Enrolment(pydantic.BaseModel, strict=True, str_strip_whitespace=True):
-    name: str = pydantic.Field(min_length=1, max_length=100)
+    name: str = pydantic.Field(min_length=1, max_length=_MAX_TEXT_LENGTH)
 
 
 class _Showing(pydantic.BaseModel, strict=True):
-    showing: str = pydantic.Field(min_length=1, max_length=100)
+    showing: str = pydantic.Field(min_length=1, max_length=_MAX_TEXT_LENGTH)
 
 
 class _Answer(pydantic.BaseModel, strict=True, allow_inf_nan=False):
@@ -29,26 +37,24 @@ class _Answer(pydantic.BaseModel, strict=True, allow_inf_nan=False):
 
 
 def application(store: Store, trials: int) -> flask.Flask:
-    app, trials = flask.Flask(__name__), min(trials, store.most_trials())
-    app.config.update(TRUSTED_HOSTS=["127.0.0.1", "localhost"], MAX_CONTENT_LENGTH=4096)
+    """Return the application that gives each new participant `trials` scored trials, or as many as the images allow."""
+    trials = min(trials, store.most_trials())
+    app = flask.Flask(__name__)
+    # Refusing other host names keeps a web site from reaching this server by pointing its own name at 127.0.0.1.
+    app.config.update(TRUSTED_HOSTS=["127.0.0.1", "localhost"], MAX_CONTENT_LENGTH=_MAX_REQUEST_BYTES)
 
-    def planned(token: str) -> list[sqlite3.Row]:
-        return store.trials(token) or flask.abort(404)
+    def trials_of(token: str) -> list[sqlite3.Row]:
+        rows = store.trials(token)
+        if not rows:
+            flask.abort(404)
+        return rows
 
-    def reached(token: str, number: int) -> sqlite3.Row:
-        rows = planned(token)
-        return (
-            rows[number]
-            if number < len(rows) and all(row["judged_real"] is not None for row in rows[:number])
-            else flask.abort(404)
-        )
-
-    def state(token: str) -> dict[str, Any]:
-        rows = planned(token)
-        waiting = next((row for row in rows if row["judged_real"] is None), None)
-        trial = None if waiting is None else {key: waiting[key] for key in ("number", "practice", "planned_ms")}
-        counts = {"total": len(rows), "practice_trials": sum(row["practice"] for row in rows)}
-        return {"trial": trial, "name": rows[0]["name"], **counts}
+    def reached_trial(token: str, number: int) -> sqlite3.Row:
+        """Return a trial only if all before it are answered, so that nobody can look ahead."""
+        rows = trials_of(token)
+        if number >= len(rows) or any(row["judged_real"] is None for row in rows[:number]):
+            flask.abort(404)
+        return rows[number]
 
     @app.get("/")
     def page() -> flask.Response:
@@ -56,36 +62,51 @@ def application(store: Store, trials: int) -> flask.Flask:
 
     @app.get("/about")
     def about() -> dict[str, int]:
-        seconds = (trials + PRACTICE_TRIALS) * (sum(DURATIONS_MS) / len(DURATIONS_MS) / 1000 + _SECONDS_AROUND_AN_IMAGE)
-        return {"trials": trials, "practice_trials": PRACTICE_TRIALS, "minutes": math.ceil(seconds / 60)}
+        seconds_per_trial = statistics.fmean(DURATIONS_MS) / 1000 + _OVERHEAD_SECONDS_PER_TRIAL
+        minutes = math.ceil((trials + PRACTICE_TRIALS) * seconds_per_trial / 60)
+        return {"trials": trials, "practice_trials": PRACTICE_TRIALS, "minutes": minutes}
 
     @app.post("/participants")
     def enrol() -> dict[str, Any]:
-        return {"token": store.enrol(_Enrolment.model_validate(flask.request.json).name, trials)}
+        enrolment = _Enrolment.model_validate(flask.request.json)
+        return {"token": store.enrol(enrolment.name, trials)}
 
-    app.get("/participants/<token>")(state)
+    @app.get("/participants/<token>")
+    def progress(token: str) -> dict[str, Any]:
+        """Describe where a participant is. `trial` is the first unanswered one, or None when they have finished."""
+        rows = trials_of(token)
+        unanswered = [row for row in rows if row["judged_real"] is None]
+        trial = {key: unanswered[0][key] for key in ("number", "practice", "planned_ms")} if unanswered else None
+        practice_trials = sum(row["practice"] for row in rows)
+        return {"trial": trial, "name": rows[0]["name"], "total": len(rows), "practice_trials": practice_trials}
 
     @app.get("/participants/<token>/<int:number>.png")
     def image(token: str, number: int) -> flask.Response:
-        return flask.Response(store.png(reached(token, number)["image"]), mimetype="image/png")
+        trial = reached_trial(token, number)
+        return flask.Response(store.png(trial["image"]), mimetype="image/png")
 
     @app.post("/participants/<token>/<int:number>/showings")
     def note_showing(token: str, number: int) -> dict[str, Any]:
-        store.note_showing(reached(token, number), _Showing.model_validate(flask.request.json).showing)
+        trial = reached_trial(token, number)
+        store.note_showing(trial, _Showing.model_validate(flask.request.json).showing)
         return {}
 
     @app.post("/participants/<token>/<int:number>")
     def answer(token: str, number: int) -> dict[str, Any]:
-        trial, given = reached(token, number), _Answer.model_validate(flask.request.json)
+        trial = reached_trial(token, number)
+        given = _Answer.model_validate(flask.request.json)
         store.answer(trial, given.real, given.shown_ms, given.response_ms, given.hidden)
-        return state(token) | ({"was_real": trial["source"] == REAL} if trial["practice"] else {})
+        reply = progress(token)
+        if trial["practice"]:
+            reply["was_real"] = trial["source"] == REAL
+        return reply
 
     @app.errorhandler(pydantic.ValidationError)
     def refuse(error: pydantic.ValidationError) -> tuple[dict[str, str], int]:
         return {"error": error.errors()[0]["msg"]}, 400
 
     @app.after_request
-    def restrict(response: flask.Response) -> flask.Response:
+    def forbid_caching_and_other_origins(response: flask.Response) -> flask.Response:
         response.headers.update({"Cache-Control": "no-store", "Content-Security-Policy": "default-src 'self'"})
         return response
 

@@ -7,7 +7,7 @@ import torch
 from parzen_methods import force
 
 import lapgan_fast as lf
-from lapgan_fast.evaluation import distances, feature_likelihood
+from lapgan_fast.evaluation import distances, mixture_fit
 from lapgan_fast.parzen.balls import pairs_within
 from lapgan_fast.parzen.jobs import Method
 
@@ -55,8 +55,8 @@ def test_a_ball_holds_exactly_the_pairs_inside_it(backend, slow_backend, method,
 @pytest.mark.parametrize("most_pairs", [512, 0], ids=["listed", "engine"])
 @pytest.mark.parametrize("dimensions", [3, 96])
 def test_fld_equals_its_plain_formula(dimensions, most_pairs, monkeypatch):
-    monkeypatch.setattr(feature_likelihood, "BATCH_SIZE", 250)
-    monkeypatch.setattr(feature_likelihood, "_MOST_PAIRS_PER_POINT", most_pairs)
+    monkeypatch.setattr(mixture_fit, "_BATCH_SIZE", 250)
+    monkeypatch.setattr(mixture_fit, "_MAX_PAIRS_PER_POINT", most_pairs)
     samples, train, test = embedded(200, 400, 300, dimensions=dimensions)
     sets = (0.8 * samples + 0.3, train, test)
     expected = plain_fld.feature_likelihood(*(rows.double() for rows in sets), seed=3, batch_size=250)
@@ -72,6 +72,11 @@ def test_fld_is_near_zero_for_real_data_and_punishes_copies():
     copier = lf.feature_likelihood(train[:300] + 0.05 * torch.randn(300, 96), train, test)
     assert abs(honest.fld) < 3 and -10 < honest.gap < 0
     assert copier.fld > 50 and copier.gap < -50
+
+
+def test_real_data_has_no_advantage_in_fld_from_outnumbering_the_training_set():
+    fresh, train, test = embedded(1500, 200, 500)
+    assert abs(lf.feature_likelihood(fresh, train, test).fld) < 3
 
 
 @pytest.mark.parametrize("shape", [(20, 300), (700, 300), (5000, 20)], ids=str)
@@ -92,7 +97,7 @@ def test_fid_and_kid_agree_with_torchmetrics(shape, dtype):
 def test_the_kernel_distance_of_large_sorted_sets_is_near_that_of_all_pairs(monkeypatch):
     x, y = torch.randn(3000, 8).sort(0).values + 0.5, torch.randn(2000, 8).sort(0).values
     expected = lf.kernel_distance(x, y)
-    monkeypatch.setattr(distances, "MOST_KERNEL_PAIRS", 3 * 10**6)
+    monkeypatch.setattr(distances, "MAX_KERNEL_PAIRS", 3 * 10**6)
     assert lf.kernel_distance(x, y) == pytest.approx(expected, rel=0.1) and lf.kernel_distance(x, y) != expected
 
 

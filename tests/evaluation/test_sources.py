@@ -98,6 +98,15 @@ def test_an_encoders_scores_are_those_of_the_functions(files, cli, tmp_path):
         assert message in cli("evaluate", *arguments, fails=True)
 
 
+def test_a_source_may_have_the_name_of_a_real_set(tmp_path):
+    train, test, other = np.random.default_rng(0).random((3, 20, 4))
+    np.savez(tmp_path / "real.npz", train=train, test=test)
+    sources = {"the test set": other, "the training set": other + 1, "control: training images": other + 2}
+    rows = lf.evaluate(sources, tmp_path / "real.npz").scores["rows"]
+    expected = [lf.frechet_distance(samples, test) for samples in (*sources.values(), train)]
+    assert [row["fid"]["fid"] for row in rows] == pytest.approx(expected)
+
+
 def test_features_are_made_once_and_ranks_share_the_work(files, cli, monkeypatch, tmp_path):
     monkeypatch.setenv("LAPGAN_CACHE", str(tmp_path / "cache"))
     np.save(tmp_path / "many.npy", np.random.default_rng(0).integers(0, 256, (600, 16, 16, 3), np.uint8))

@@ -11,7 +11,7 @@ from PIL import Image
 import lapgan_fast as lf
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.study import results, shares, stimuli
-from lapgan_fast.study.store import PRACTICE_TRIALS
+from lapgan_fast.study.schedule import PRACTICE_TRIALS
 
 pytest.importorskip("flask")
 
@@ -127,7 +127,7 @@ def test_the_report_marks_the_unfinished_and_leaves_out_flagged_answers(app, cli
 
 def test_a_long_name_covers_none_of_the_plot():
     share = shares.share_of([answered(1, 1)])
-    figure = results.figure_of({(f"run {'x' * 96}{source}", time): share for source in "abc" for time in (50, 100)})
+    figure = results.plot_shares({(f"run {'x' * 96}{source}", time): share for source in "abc" for time in (50, 100)})
     figure.draw_without_rendering()
     legend, plot = figure.legends[0].get_window_extent(), figure.axes[0].get_tightbbox()
     assert not legend.overlaps(plot) and legend.width < figure.bbox.width and plot.height > 3 * figure.dpi

@@ -11,7 +11,8 @@ from contextlib import closing
 
 import pytest
 
-from lapgan_fast.study.store import PRACTICE_TRIALS, Store
+from lapgan_fast.study.schedule import PRACTICE_TRIALS
+from lapgan_fast.study.store import Store
 
 pytest.importorskip("flask")
 playwright = pytest.importorskip("playwright.sync_api")
