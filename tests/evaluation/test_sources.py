@@ -128,21 +128,26 @@ def test_load_images(files, shapes):
         lf.load_images(files / "good.npy", split="test")
 
 
-@pytest.mark.parametrize("width", [390, 1280])
-def test_the_report_fits_the_screen_and_leads_with_its_verdict(files, trained, noise_file, cli, tmp_path, width):
+def test_the_report_fits_the_screen_and_leads_with_its_verdict(files, trained, noise_file, cli, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
     np.save(copier := tmp_path / f"{'a_very_long_name_' * 5}.npy", lf.load_images(noise_file).flip(3))
     options = ["--encoder", files / "encoder", "--draws", 1, "--html", tmp_path / "report.html"]
     cli("evaluate", trained, copier, "--data", noise_file, *options)
     with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium).new_page(viewport={"width": width, "height": 800})
-        page.goto((tmp_path / "report.html").as_uri())
-        rights = page.evaluate("[...document.querySelectorAll('body *')].map(e => e.getBoundingClientRect().right)")
-        assert max(rights) <= width and page.evaluate("document.documentElement.scrollWidth") == width
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        titles, text = page.locator("h2").all_inner_texts(), page.inner_text("body")
-        assert page.get_by_text("It COPIES ITS DATA").bounding_box()["y"] < 800
+        browser = driver.chromium.launch(executable_path=chromium)
+        for width in (390, 1280):
+            page = browser.new_page(viewport={"width": width, "height": 800})
+            page.goto((tmp_path / "report.html").as_uri())
+            assert_report_fits_and_leads_with_its_verdict(page, width)
+
+
+def assert_report_fits_and_leads_with_its_verdict(page, width):
+    rights = page.evaluate("[...document.querySelectorAll('body *')].map(e => e.getBoundingClientRect().right)")
+    assert max(rights) <= width and page.evaluate("document.documentElement.scrollWidth") == width
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.get_by_text("It COPIES ITS DATA").bounding_box()["y"] < 800
+    titles, text = page.locator("h2").all_inner_texts(), page.inner_text("body")
     assert titles[:3] == ["Summary", "Scores that rank models", "Real images and samples"]
     assert titles.index("The paper's likelihoods") > titles.index("Nearest training images")
     assert all(words in text for words in ("noise.npz", "favour blur", "lower is better", "Second nearest"))
