@@ -15,11 +15,13 @@ def checksums(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Each program sums ROWS rows, DEPTH words at a time."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     total = tl.zeros((ROWS, DEPTH), tl.int64)
     for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
         inside = (row < rows)[:, None] & (k < depth)[None, :]
         word = tl.load(words + row[:, None] * stride + k[None, :], inside, 0).to(tl.int64)
-        total += word * tl.load(keys + k, k < depth, 0).to(tl.int64)[None, :]
+        key = tl.load(keys + k, k < depth, 0).to(tl.int64)
+        total += word * key[None, :]
     tl.store(out + row, tl.sum(total, 1), row < rows)

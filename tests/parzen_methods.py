@@ -10,7 +10,7 @@ from lapgan_fast.parzen.planner import Choice
 
 
 def force(monkeypatch, method, width=64):
-    def choose(samples, prepared, x, terms, window, facts):
+    def choose(samples, prepared, x, terms, window, ranges):
         if method == Method.STREAM or not len(x) or not samples.count:
             return Choice(Method.STREAM)
         if method == Method.DIRECT and x.shape[1] > tuning.DIRECT_DIMENSIONS:

@@ -27,6 +27,8 @@ const ParzenKernels& kernels() { return *kKernels[current_level()]; }
 void invert_cholesky(double* matrix, Index n) {
   std::vector<double> gram(matrix, matrix + n * n);
   std::fill(matrix, matrix + n * n, 0.0);
+  // Gaussian elimination turns `gram` into the factor's transpose. The same row operations turn the identity into the
+  // factor's inverse.
   for (Index k = 0; k < n; ++k) {
     const double scale = 1 / std::sqrt(gram[k * n + k]);
     matrix[k * n + k] = 1;
@@ -49,7 +51,7 @@ using OptionalArray = std::optional<Array>;
   throw std::invalid_argument(std::string(name) + " has the wrong type, shape or strides");
 }
 
-// The values of a dense array with exactly this many.
+// Returns the array's address, once it is known to be contiguous, of the right type, and to hold `count` values.
 void* dense_values(const Array& array, bool right_type, Index count, const char* name) {
   const bool dense_rows = array.columns <= 1 || array.column_stride == 1;
   const bool adjacent_rows = array.rows <= 1 || array.row_stride == array.columns;
@@ -70,7 +72,7 @@ Index* indices(const Array& array, Index count, const char* name) {
   return static_cast<Index*>(dense_values(array, array.holds_indices, count, name));
 }
 
-// Rows of any stored type, each of which is dense.
+// Returns the array as a matrix of any stored type, once each row is known to be `columns` contiguous values.
 Matrix rows_of(const Array& array, Index columns, const char* name) {
   if (array.holds_indices || array.columns != columns || (columns > 1 && array.rows && array.column_stride != 1))
     refuse(name);
@@ -80,35 +82,39 @@ Matrix byte_rows(const Array& array, Index rows, Index columns, const char* name
   if (array.dtype != DType::u8 || array.rows != rows || columns > kMostByteDimensions) refuse(name);
   return rows_of(array, columns, name);
 }
-// The type of the arithmetic, which an array sets.
+// Returns the type of an array that sets the arithmetic, which must be float32 or float64.
 DType arithmetic_of(const Array& array, const char* name) {
   if (array.holds_indices || (array.dtype != DType::f32 && array.dtype != DType::f64)) refuse(name);
   return array.dtype;
 }
 
-// Codes with the shape of the rows that they stand for.
+// Codes that remember their shape, so that it can be checked against a scan's.
 template <class Codes>
 struct Shaped : Codes {
   Index rows, columns;
 
-  const Codes& of(Index wanted_rows, Index wanted_columns, const char* name) const {
+  const Codes& checked(Index wanted_rows, Index wanted_columns, const char* name) const {
     if (rows != wanted_rows || columns != wanted_columns) refuse(name);
     return *this;
   }
 };
 
 Shaped<ProjectedCodes> projected_codes(const Array& head, const Array& tail, const Array& norm) {
-  const Index n = head.rows, width = tail.columns;
-  if (width == 0 || width % kHead) refuse("tail");
-  return {{floats(head, n * kHead, "head"), floats(tail, n * width, "tail"), floats(norm, n, "norm"), width}, n, width};
+  const Index rows = head.rows;
+  const Index tail_width = tail.columns;
+  if (tail_width == 0 || tail_width % kHead) refuse("tail");
+  const ProjectedCodes codes{floats(head, rows * kHead, "head"), floats(tail, rows * tail_width, "tail"),
+                             floats(norm, rows, "norm"), tail_width};
+  return {codes, rows, tail_width};
 }
 
 Shaped<QuantisedCodes> quantised_codes(const Array& bytes, const Array& scale, const Array& norm) {
-  const Index n = bytes.rows, width = bytes.columns;
-  return {{byte_rows(bytes, n, width, "bytes"), floats(scale, n, "scale"), floats(norm, n, "norm")}, n, width};
+  const QuantisedCodes codes{byte_rows(bytes, bytes.rows, bytes.columns, "bytes"), floats(scale, bytes.rows, "scale"),
+                             floats(norm, bytes.rows, "norm")};
+  return {codes, bytes.rows, bytes.columns};
 }
 
-// A scan that refines every pair, until it is told to use another method.
+// Returns a scan that refines every pair, until it is told to use another method.
 Scan new_scan(const Array& x, const Array& y, const Array& query_precision, const OptionalArray& sample_precision,
               const OptionalArray& log_weight, const OptionalArray& left_out, const Array& floor, double window,
               Index block, Index segments) {
@@ -125,33 +131,40 @@ Scan new_scan(const Array& x, const Array& y, const Array& query_precision, cons
   if (log_weight) scan.log_weight = doubles(*log_weight, y.rows, "log_weight");
   if (left_out) scan.left_out = indices(*left_out, x.rows, "left_out");
   scan.floor = doubles(floor, scan.sigmas * x.rows, "floor");
-  scan.window = window, scan.block = block, scan.segments = segments;
+  scan.window = window;
+  scan.block = block;
+  scan.segments = segments;
   scan.method = Method::stream;
   return scan;
 }
 
-void use_direct(Scan& scan, const Trust& trust) { scan.method = Method::direct, scan.trust = trust; }
+void use_direct(Scan& scan, const Trust& trust) {
+  scan.method = Method::direct;
+  scan.trust = trust;
+}
 
 void use_dense(Scan& scan, const Trust& trust, const Array& centre) {
   scan.centre = values_as(scan.x.dtype, centre, scan.x.columns, "centre");
-  scan.method = Method::dense, scan.trust = trust;
+  scan.method = Method::dense;
+  scan.trust = trust;
 }
 
 void use_bytes(Scan& scan, const Trust& trust, const Array& x_bytes) {
   if (scan.y.dtype != DType::u8) refuse("y");
   scan.x_bytes = byte_rows(x_bytes, scan.x.rows, scan.x.columns, "x_bytes");
-  scan.method = Method::bytes, scan.trust = trust;
+  scan.method = Method::bytes;
+  scan.trust = trust;
 }
 
 void use_projected(Scan& scan, const Shaped<ProjectedCodes>& x, const Shaped<ProjectedCodes>& y) {
-  scan.x_projected = x.of(scan.x.rows, x.tail_width, "x_codes");
-  scan.y_projected = y.of(scan.y.rows, x.tail_width, "y_codes");
+  scan.x_projected = x.checked(scan.x.rows, x.tail_width, "x_codes");
+  scan.y_projected = y.checked(scan.y.rows, x.tail_width, "y_codes");
   scan.method = Method::projected;
 }
 
 void use_quantised(Scan& scan, const Shaped<QuantisedCodes>& x, const Shaped<QuantisedCodes>& y) {
-  scan.x_quantised = x.of(scan.x.rows, scan.x.columns, "x_codes");
-  scan.y_quantised = y.of(scan.y.rows, scan.y.columns, "y_codes");
+  scan.x_quantised = x.checked(scan.x.rows, scan.x.columns, "x_codes");
+  scan.y_quantised = y.checked(scan.y.rows, scan.y.columns, "y_codes");
   scan.method = Method::quantised;
 }
 
@@ -219,6 +232,17 @@ void quantise(const Array& rows, const Array& centre, const Array& bytes, const 
   kernels().quantise(rows_of(rows, rows.columns, "rows"), centre, out, threads);
 }
 
+// Returns the largest magnitude in the mean, which is NaN if any value is, and each row's distance from the mean.
+std::pair<double, std::vector<double>> mean_and_radii(const Array& rows, const Array& mean) {
+  double* means = doubles(mean, rows.columns, "mean");
+  std::vector<double> radii(rows.rows);
+  kernels().mean_and_radii(rows_of(rows, rows.columns, "rows"), means, radii.data());
+  double largest = 0;
+  for (Index k = 0; k < rows.columns && !std::isnan(largest); ++k)
+    if (!(std::abs(means[k]) <= largest)) largest = std::abs(means[k]);
+  return {largest, std::move(radii)};
+}
+
 void grouped_distances(const Array& x, const Array& y, const Array& out, int threads) {
   arithmetic_of(x, "x");
   if (x.rows < 1 || y.rows % x.rows) refuse("y");
@@ -268,9 +292,12 @@ void bind_parzen(py::module_& core) {
 
   // The dtype is a position in DType, or None for int64.
   py::class_<Array>(module, "Array")
-      .def(py::init([](Address data, std::optional<int> dtype, Index rows, Index columns, Index row, Index column) {
-        return Array{{Pointer{data}, static_cast<DType>(dtype.value_or(0)), rows, columns, row, column}, !dtype};
-      }));
+      .def(py::init(
+          [](Address data, std::optional<int> dtype, Index rows, Index columns, Index row_stride, Index column_stride) {
+            const Matrix matrix{Pointer{data}, static_cast<DType>(dtype.value_or(0)), rows, columns, row_stride,
+                                column_stride};
+            return Array{matrix, /*holds_indices=*/!dtype};
+          }));
   py::class_<Trust>(module, "Trust")
       .def(py::init<double, double, double, double>(), "worst"_a, "likely"_a, "relative"_a, "budget"_a);
   py::class_<Shaped<ProjectedCodes>>(module, "ProjectedCodes")
@@ -308,6 +335,7 @@ void bind_parzen(py::module_& core) {
   module.def("product", &product, unlocked);
   module.def("byte_product", &byte_product, unlocked);
   module.def("quantise", &quantise, unlocked);
+  module.def("mean_and_radii", &mean_and_radii, unlocked);
   module.def("grouped_distances", &grouped_distances, unlocked);
   module.def("weighted_displacement", &weighted_displacement, unlocked);
   module.def("checksums", &checksums, unlocked);

@@ -1,4 +1,5 @@
 // An exact product of two matrices of bytes, whose tiles are used while they are in the cache.
+// It has the panels and stacks of product.h. Each 32-bit lane holds a group of two or four values of one row.
 #pragma once
 
 #include "parzen/dot.h"
@@ -12,7 +13,7 @@ LF_INLINE const std::uint8_t* bytes_of(const Matrix& matrix, Index row) {
   return static_cast<const std::uint8_t*>(matrix.data) + row * matrix.row_stride;
 }
 
-// The sum of the squares of byte - kByteZero.
+// Returns the sum of the squares of byte - kByteZero.
 LF_INLINE std::uint32_t centred_squares(const std::uint8_t* bytes, Index count) {
   std::uint32_t sum = 0;
   for (Index k = 0; k < count; ++k) {
@@ -47,10 +48,13 @@ class PackedBytes {
   const Index values_per_lane, panels, groups;
 
  private:
+  // Spreads one row over its lane of each group, a piece at a time so that the conversion is vectorised.
   template <class Value>
   void pack(const std::uint8_t* bytes, Index count, Index row) {
-    constexpr Index kValues = sizeof(std::uint32_t) / sizeof(Value), kPiece = 256;
-    std::uint32_t* lane = lanes_ + row / kBytePanel * groups * kBytePanel + row % kBytePanel;
+    constexpr Index kValues = sizeof(std::uint32_t) / sizeof(Value);
+    constexpr Index kPiece = 256;
+    const Index panel = row / kBytePanel;
+    std::uint32_t* lane = lanes_ + panel * groups * kBytePanel + row % kBytePanel;
     std::int32_t sum = 0;
     for (Index start = 0; start < count; start += kPiece) {
       Value values[kPiece] = {};
@@ -68,9 +72,10 @@ class PackedBytes {
   std::uint32_t *const lanes_, *const offsets_;
 };
 
+// One thread's buffers for multiplying rows of bytes by a packed right factor.
 class ByteMultiplier {
  public:
-  static constexpr Index kHeight = kTallestTile / 2;
+  static constexpr Index kHeight = kTallestTile / 2;  // the most left rows in one run
 
   explicit ByteMultiplier(const PackedBytes& right)
       : right_(right),
@@ -101,12 +106,13 @@ class ByteMultiplier {
  private:
   static constexpr Index kPitch = kIntegerSlice + 16;  // Not a power of two, to spread over the cache's sets.
 
-  // The values that a stack of sums begins with.
+  // The values that a stack of sums begins with: the offsets in the first slice, and the sums so far in the others.
   struct Start {
     const std::uint32_t* values;
     Index row_stride;
   };
 
+  // Copies `groups` groups of a left row to row r of the buffer, widening its bytes if a lane holds only two.
   void copy_row(const Matrix& left, Index row, Index r, Index start, Index groups) {
     const Index first_value = start * right_.values_per_lane;
     const Index count = min(groups * right_.values_per_lane, left.columns - first_value);
@@ -121,6 +127,7 @@ class ByteMultiplier {
     }
   }
 
+  // Stores in the tile one stack's products with a panel, added to `start`.
   template <class Dot>
   static void multiply(const std::uint32_t* left, const std::uint32_t* panel, Index groups, Start start,
                        std::uint32_t* tile) {

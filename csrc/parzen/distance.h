@@ -6,11 +6,12 @@
 
 namespace lf::LF_ISA {
 
-// The values that four vectors of sums take before they move to float64. So few keep uint8 exact in float32.
+// A row is summed in stretches of this many values. Four vectors of sums take one stretch, and then move to float64.
+// That keeps the rounding small, and keeps the sums for uint8 exact in float32.
 template <class T>
 constexpr Index kStretch = 4 * kSquaresPerLane* kLanes<T>;
 
-// Part of a row, in place if it has type T and else widened into `spare`.
+// Returns n values of a row from `start` on: in place if the matrix has type T, and else converted into `spare`.
 template <class T>
 LF_INLINE const T* stretch_of(const Matrix& matrix, Index row, Index start, Index n, T* spare) {
   const Index offset = row * matrix.row_stride + start;
@@ -19,12 +20,13 @@ LF_INLINE const T* stretch_of(const Matrix& matrix, Index row, Index start, Inde
   return spare;
 }
 
+// Starts loading n values of a row into the L2 cache.
 LF_INLINE void prefetch(const Matrix& matrix, Index row, Index start, Index n, Index element_bytes) {
   const char* first = static_cast<const char*>(matrix.data) + (row * matrix.row_stride + start) * element_bytes;
   for (Index offset = 0; offset < n * element_bytes; offset += 64) __builtin_prefetch(first + offset, 0, 2);
 }
 
-// The sum of the squares of term(lanes, k) over k < n, for n <= kStretch.
+// Returns the sum of the squares of n <= kStretch values. term(lanes, k) gives `lanes` of them, from the k-th on.
 template <class T, class Term>
 LF_INLINE double sum_squares(Index n, const Term& term) {
   constexpr int L = kLanes<T>;
@@ -48,13 +50,15 @@ LF_INLINE double sum_squares(Index n, const Term& term) {
   return total;
 }
 
+// Returns |x[i] - y[j]|^2. With T = float, a result that may have overflowed or underflowed is redone in float64.
 template <class T>
 double squared_distance(const Matrix& x, Index i, const Matrix& y, Index j) {
   double total = 0;
   for (Index start = 0; start < x.columns; start += kStretch<T>) {
     alignas(64) T spare[2][kStretch<T>];
     const Index n = min(kStretch<T>, x.columns - start);
-    const T *from = stretch_of(x, i, start, n, spare[0]), *to = stretch_of(y, j, start, n, spare[1]);
+    const T* from = stretch_of(x, i, start, n, spare[0]);
+    const T* to = stretch_of(y, j, start, n, spare[1]);
     total +=
         sum_squares<T>(n, [&](auto lanes, Index k) LF_LAMBDA { return load<lanes>(from + k) - load<lanes>(to + k); });
   }

@@ -13,7 +13,8 @@ struct PortableDot {
   static constexpr int kValues = 4;
   static LF_INLINE Lanes add(Lanes sum, Lanes unsigned_bytes, Lanes signed_bytes) {
     LF_UNROLL for (int byte = 0; byte < kValues; ++byte) {
-      const Lanes left = unsigned_bytes >> 8 * byte & 255;
+      const Lanes left = (unsigned_bytes >> (8 * byte)) & 255;
+      // Moving the byte to the top and back extends its sign.
       const auto right = bit_cast<Vec<std::int32_t>>(signed_bytes << (24 - 8 * byte)) >> 24;
       sum += left * bit_cast<Lanes>(right);
     }
@@ -22,7 +23,7 @@ struct PortableDot {
 };
 
 #if defined(__AVX512BW__) || (defined(__AVX2__) && LF_VECTOR_BYTES == 32)
-// Two 16-bit values times two. The instruction for bytes on these CPUs saturates, so it would not be exact.
+// Two 16-bit values times two others. Without VNNI, the instruction for bytes saturates, so it would not be exact.
 struct WordDot {
   static constexpr int kValues = 2;
   static LF_INLINE Lanes add(Lanes sum, Lanes left, Lanes right) {
@@ -37,7 +38,8 @@ struct WordDot {
   }
 };
 
-// In assembly, because a compiler that was told of VNNI could use it elsewhere, on CPUs that lack it.
+// VNNI's instruction. It is in assembly, because a compiler that was told of VNNI could use it elsewhere, on CPUs that
+// lack it.
 struct VnniDot {
   static constexpr int kValues = 4;
   static LF_INLINE Lanes add(Lanes sum, Lanes unsigned_bytes, Lanes signed_bytes) {

@@ -6,10 +6,12 @@
 
 namespace lf::LF_ISA {
 
-// `centred` is room for one row. A row that is not finite gets a NaN error.
+// Fills one row of `out`. `centred` is scratch space for one row. A row that is not finite gets a NaN error.
 template <class T>
 void quantise_row(const Matrix& rows, Index row, const T* centre, float* __restrict centred, const RoundedRows& out) {
-  constexpr float kLargestCode = kByteZero - 1, kLeastScale = 1e-25, kLeastNormal = 0x1p-126;
+  constexpr float kLargestCode = kByteZero - 1;
+  constexpr float kLeastScale = 1e-25;  // This keeps the inverse finite for a row that equals the centre.
+  constexpr float kLeastNormal = 0x1p-126;
   const Index count = rows.columns;
   std::uint32_t largest_bits = 0;  // Magnitudes are ordered as their bits are, and a NaN's are the highest.
   for (Index start = 0; start < count; start += kStretch<T>) {
@@ -22,13 +24,15 @@ void quantise_row(const Matrix& rows, Index row, const T* centre, float* __restr
       largest_bits = max(largest_bits, bit_cast<std::uint32_t>(value) & 0x7fffffff);
     }
   }
-  const float scale = max(kLeastScale, bit_cast<float>(largest_bits) / kLargestCode), inverse = 1 / scale;
+  const float scale = max(kLeastScale, bit_cast<float>(largest_bits) / kLargestCode);
+  const float inverse = 1 / scale;
   std::uint8_t* __restrict bytes = static_cast<std::uint8_t*>(out.bytes.data) + row * out.bytes.row_stride;
   double squared_error = count * kLeastNormal;  // Any square may underflow.
   for (Index start = 0; start < count; start += kStretch<float>) {
     const Index n = min(kStretch<float>, count - start);
     const float* values = centred + start;
-    // In a sum with this, the adder rounds to an integer, and the lowest byte is then that integer plus kByteZero.
+    // Floats near 1.5 * 2^23 are one apart, so adding this rounds a value to an integer. The lowest byte of the sum's
+    // bits is then that integer plus kByteZero.
     constexpr float kRounder = 0x1.8p23 + kByteZero;
     alignas(64) float rounded[kStretch<float>];
     squared_error += sum_squares<float>(n, [&](auto lanes, Index k) LF_LAMBDA {
@@ -65,14 +69,16 @@ class QuantisedScreen {
  private:
   static constexpr int L = kLanes<float>, P = kBytePanel;
 
-  // One vector of queries, from q on, against the rows of a tile.
+  // Screens one vector of queries, from q on, against a tile of dot products with `rows` samples from `first` on.
   template <bool Weighted>
   void screen(Index q, Index first, Index rows, const std::uint32_t* tile) {
-    const QuantisedCodes &x = scan_.x_quantised, y = scan_.y_quantised;
+    const QuantisedCodes& x = scan_.x_quantised;
+    const QuantisedCodes y = scan_.y_quantised;
     const auto of_queries = [&](const float* values) {
       return queries_.template per_lane<float>(q, [&](Index i) { return values[queries_.first + i]; });
     };
-    const Vec<float> scale = -2 * of_queries(x.scale), norm = of_queries(x.norm);
+    const Vec<float> scale = -2 * of_queries(x.scale);
+    const Vec<float> norm = of_queries(x.norm);
     const Vec<float> per_nat = queries_.template per_lane<float>(q, [&](Index i) { return queries_.float_per_nat(i); });
     Vec<float> reach = queries_.template per_lane<float>(q, [&](Index i) { return queries_.float_reach(i); });
     const unsigned real_lanes = (1u << min<Index>(L, queries_.count - q)) - 1;
@@ -84,13 +90,13 @@ class QuantisedScreen {
       if constexpr (Weighted)
         cost =
             static_cast<float>(scan_.sample_precision[j]) * lower - static_cast<float>(scan_.log_weight[j]) * per_nat;
-      // Written so that a NaN passes.
+      // A NaN fails the comparison, so it passes the screen.
       const unsigned passing = ~bits_of(cost > reach) & real_lanes;
       if (__builtin_expect(passing != 0, false)) reach = consider(passing, q, j, lower, reach);
     }
   }
 
-  // Returns the reach as it then stands.
+  // Hands the accumulator the pairs of sample j and the queries in these lanes, and returns the updated reach.
   __attribute__((noinline)) Vec<float> consider(unsigned lanes, Index q, Index j, Vec<float> lower, Vec<float> reach) {
     for (; lanes; lanes &= lanes - 1) {
       const int lane = __builtin_ctz(lanes);

@@ -1,4 +1,7 @@
 // The Parzen loops, as bind.cpp calls them once it has checked their arguments.
+//
+// lapgan_fast/parzen/__init__.py defines the words: term, peak, floor, window, screen, refine, tile and trusted. In
+// these files i indexes all queries, q indexes the queries of one block, j indexes samples and s indexes bandwidths.
 #pragma once
 
 #include "parzen/soundness.h"
@@ -35,13 +38,14 @@ struct RoundedRows {
   double *scale, *norm, *error;  // each [n]
 };
 
-// With n the sum of two centred squared norms, a product's distance d is surely within worst * n of the truth. It
-// is trusted where precision * (likely * n - relative * d) <= budget.
+// When a distance d from a product may be used without refining it. Let n be the sum of the two rows' centred squared
+// norms. Then d is surely within worst * n of the truth, and it is trusted where
+// precision * (likely * n - relative * d) <= budget.
 struct Trust {
   double worst, likely, relative, budget;
 };
 
-// The index in a heap's places that no sample has filled.
+// The index of a neighbour that has not been found. It is larger than every real index.
 constexpr Index kNoNeighbour = Index{1} << 62;
 
 // Refined pairs, in any order. The count goes on past the capacity, but those pairs are not stored.
@@ -51,7 +55,7 @@ struct PairList {
   double* distance;
 };
 
-// Query i and sample j give, for each bandwidth s, the term
+// One pass of some queries over some samples. Query i and sample j give, for each bandwidth s, the term
 //   log_weight[j] - query_precision[s, i] * sample_precision[j] * |x[i] - y[j]|^2.
 // The type of x, float32 or float64, is that of the arithmetic, the centre and the tile.
 struct Scan {
@@ -72,19 +76,19 @@ struct Scan {
   ProjectedCodes x_projected, y_projected;
   QuantisedCodes x_quantised, y_quantised;
 
-  // Sums: peak and total [segments, sigmas, queries].
+  // A scan has one of three purposes. If `peak` is set, it fills peak and total [segments, sigmas, queries].
   double *peak, *total;
-  // Or neighbours: heaps [segments, queries, neighbours] of distance and index.
+  // If `neighbours` is not zero, it fills heaps [segments, queries, neighbours] of distance and index.
   Index neighbours;
   double* distance;
   Index* index;
-  // Or neither, and then the floor is the largest term itself, and trusted distances go in the tile
-  // [samples, queries]. The rest of the tile is infinite.
+  // Otherwise it finds the pairs that matter, and the floor must be the peak itself. A method with tiles puts trusted
+  // distances in this matrix [samples, queries], and infinity in the rest of it.
   void* tile;
-  // Gets the refined pairs that may matter, unless its count is null.
+  // This gets the refined pairs that may matter, unless its count is null.
   PairList pairs;
 
-  bool* not_finite;  // Set when a distance is.
+  bool* not_finite;  // This is set when a distance is NaN or infinite.
 };
 
 struct ParzenKernels {
@@ -95,8 +99,10 @@ struct ParzenKernels {
   void (*byte_product)(const Matrix& left, const Matrix& right, float* out, int threads);
   // How many times faster than float32's the integer products are, or zero if the CPU has no instruction for them.
   int (*integer_speedup)();
-  // The centre is one row, of float32 or float64.
+  // Subtracts the centre from each row and rounds it to bytes. The centre is one row, of float32 or float64.
   void (*quantise)(const Matrix& rows, const Matrix& centre, const RoundedRows& out, int threads);
+  // Fills the mean [columns] of a few rows, and the Euclidean distance [rows] from that mean to each row.
+  void (*mean_and_radii)(const Matrix& rows, double* mean, double* radii);
   // out[i, j] = |x[i] - y[i * group + j]|^2 for j < group.
   void (*grouped_distances)(const Matrix& x, const Matrix& y, double* out, int threads);
   // out[r] = sum of weight[p] * (y[j[p]] - x[i[r]]) over starts[r] <= p < starts[r + 1], in float64.

@@ -1,55 +1,89 @@
 """Derivatives of the Parzen sum, and the registered ops that torch.compile sees.
 
-First derivatives come from `moments`. Higher ones differentiate the plain formula on the pairs that matter.
+First derivatives come from `moments`. Higher ones come from `second_derivatives`.
 """
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from lapgan_fast import dispatch, torch_private
-from lapgan_fast.parzen import engine, guessing, moments
+from lapgan_fast import dispatch
+from lapgan_fast.parzen import engine, guessing, moments, second_derivatives
 from lapgan_fast.parzen.engine import Sums
 from lapgan_fast.parzen.moments import Inputs
 from lapgan_fast.parzen.preparation import Preparation
 from lapgan_fast.parzen.samples import SampleSet
-from lapgan_fast.parzen.terms import Neighbours, Partial, Terms
+from lapgan_fast.parzen.terms import Neighbours, Partial, Terms, detached
 
 
-@dataclass
-class _Pass:
-    """The options of a sum, and what it leaves for backward. It holds bare tensors, not torch.func's wrappers."""
-
+class SumOptions(NamedTuple):
     tol: float
     with_displacement: bool
     backend_override: str
-    preparation_number: int
-    will_differentiate: bool = False
-    sums: Sums = field(init=False)
+    preparation_number: int  # That of a `Preparation`, or zero for samples that have none.
 
-    def operands(self, x: Tensor, y: Tensor, terms: Terms) -> tuple[SampleSet, Preparation | None, Terms]:
-        bare_terms = Terms._make(None if values is None else values.detach() for values in terms)
-        return SampleSet(y, x.device, self.backend_override), Preparation.numbered(self.preparation_number), bare_terms
 
-    @dispatch.without_autocast
-    def forward(self, x: Tensor, y: Tensor, terms: Terms) -> list[Tensor]:
-        samples, preparation, terms = self.operands(x, y, terms)
-        run = functools.partial(engine.sums, keep_pairs=self.will_differentiate or self.with_displacement)
-        sums = guessing.carried_out(run, samples, preparation, x, terms, self.tol)
-        # Outputs get a reference to this object, so it must hold other tensors, or neither would ever be freed.
-        self.sums = sums._replace(peak=sums.peak.detach(), total=sums.total.detach())
-        return [sums.peak, *moments.posterior(sums)] if self.with_displacement else [sums.peak, sums.total]
+def parzen_sum(x: Tensor, y: Tensor, terms: Terms, options: SumOptions) -> Partial:
+    """Return the differentiable sum over samples y [N, D] for queries x [M, D], by the shortest route through torch."""
+    if not dispatch.transforming():
+        if is_compiling() or not dispatch.has_memory([x, y]):
+            return Partial(*torch.ops.lapgan_fast.parzen_sum(x, y, *terms, *options))
+        if not dispatch.wants_gradient([x, y, *terms]):
+            outputs, _ = _forward(x, y, terms, options)
+            return Partial(*outputs)
+    return Partial(*dispatch.untraced(_Sum.apply)(_State(options), x, y, *terms))
+
+
+def nearest(
+    x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend_override: str, preparation_number: int
+) -> Neighbours:
+    """Return the k nearest of samples y [N, D] for queries x [M, D]. They have no gradient."""
+    op = _nearest_op if dispatch.is_plain(x, y) else torch.ops.lapgan_fast.nearest
+    return Neighbours(*op(x.detach(), y.detach(), k, left_out, backend_override, preparation_number))
+
+
+def _operands(x: Tensor, y: Tensor, terms: Terms, options: SumOptions) -> tuple[SampleSet, Preparation | None, Terms]:
+    """Return what the engine takes besides the queries, with no ties to autograd."""
+    samples = SampleSet(y, x.device, options.backend_override)
+    bare_terms = Terms._make([None if values is None else detached(values) for values in terms])
+    return samples, Preparation.numbered(options.preparation_number), bare_terms
+
+
+@dispatch.without_autocast
+def _forward(
+    x: Tensor, y: Tensor, terms: Terms, options: SumOptions, will_differentiate: bool = False
+) -> tuple[list[Tensor], Sums]:
+    """Return the fields of the `Partial`, and what a second pass would need."""
+    samples, preparation, terms = _operands(x, y, terms, options)
+    run = functools.partial(engine.sums, keep_pairs=will_differentiate or options.with_displacement)
+    sums = guessing.plan_and_run(run, samples, preparation, x, terms, options.tol)
+    if options.with_displacement:
+        return [sums.peak, *moments.posterior(sums)], sums
+    return [sums.peak, sums.total], sums
+
+
+class _State:
+    """What an eager forward pass leaves for backward. torch.func does not look inside, so its tensors stay bare."""
+
+    sums: Sums
+
+    def __init__(self, options: SumOptions) -> None:
+        self.options = options
 
 
 class _Sum(torch.autograd.Function):
+    """The sum in eager mode and under torch.func."""
+
     @staticmethod
-    def forward(state: _Pass, x: Tensor, y: Tensor, *terms: Any) -> tuple[Tensor, ...]:
-        return tuple(state.forward(x, y, Terms(*terms)))
+    def forward(state: _State, x: Tensor, y: Tensor, *terms: Any) -> tuple[Tensor, ...]:
+        outputs, sums = _forward(x, y, Terms(*terms), state.options, will_differentiate=True)
+        # The outputs will refer to the state. If it held them and not aliases, neither would ever be freed.
+        state.sums = sums._replace(peak=sums.peak.detach(), total=sums.total.detach())
+        return tuple(outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -65,56 +99,17 @@ class _Sum(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         _state, *needed, _left_out = ctx.needs_input_grad
         apply = dispatch.untraced(_Gradient.apply)
-        return None, *apply(ctx.state, Inputs(*needed), grad_total, grad_displacement, *ctx.saved_tensors), None
-
-
-# The tensors that _Gradient takes, in order. For each, the dimension that a pair indexes, and by which of its sides.
-_INDEXING = {
-    "grad_total": (1, "query"),
-    "grad_displacement": (0, "query"),
-    "x": (0, "query"),
-    "y": (0, "sample"),
-    "query_precision": (1, "query"),
-    "sample_precision": (0, "sample"),
-    "log_weight": (0, "sample"),
-}
-
-
-def _pair_gradients(peak: Tensor, wanted: Sequence[str], gathered: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The plain formula of what _Gradient computes, for each pair alone."""
-
-    def outcome(variables: dict[str, Tensor]) -> Tensor:
-        known = gathered | variables
-        difference = known["y"] - known["x"]
-        distance = difference.square().sum(1)
-        terms = known.get("log_weight", 0) - known["query_precision"] * (known.get("sample_precision", 1) * distance)
-        grad_shares = known["grad_total"]
-        if "grad_displacement" in known:
-            grad_shares = grad_shares + (known["grad_displacement"] * difference).sum(1)
-        return ((terms - peak).exp() * grad_shares).sum()
-
-    return torch.func.grad(outcome)({name: gathered[name] for name in wanted})
-
-
-def _gathered(tensors: dict[str, Tensor], pairs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The entries of each pair, in float64 on the queries' device."""
-    gathered = {}
-    for name, tensor in tensors.items():
-        dimension, side = _INDEXING[name]
-        entries = tensor.index_select(dimension, pairs[side].to(tensor.device))
-        gathered[name] = entries.to(pairs[side].device, torch.float64)
-    return gathered
-
-
-def _named(names: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in zip(names, tensors) if tensor is not None}
+        gradients = apply(ctx.state, Inputs(*needed), grad_total, grad_displacement, *ctx.saved_tensors)
+        return None, *gradients, None
 
 
 class _Gradient(torch.autograd.Function):
+    """The backward pass of `_Sum`, as a function that can be differentiated in its turn."""
+
     @staticmethod
     @dispatch.without_autocast
     def forward(
-        state: _Pass, needed: Inputs[bool], grad_total: Tensor, grad_displacement: Tensor | None, *_inputs: Any
+        state: _State, needed: Inputs[bool], grad_total: Tensor, grad_displacement: Tensor | None, *_inputs: Any
     ) -> tuple[Tensor | None, ...]:
         return tuple(moments.gradients(state.sums, grad_total, grad_displacement, needed))
 
@@ -126,90 +121,63 @@ class _Gradient(torch.autograd.Function):
     @staticmethod
     @dispatch.without_autocast
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, seeds = _named([*_INDEXING], ctx.saved_tensors), _named(Inputs._fields, grad_outputs)
-        _state, _needed, *needs = ctx.needs_input_grad
-        needed = [name for name, need in zip(_INDEXING, needs) if need]
-        results = {name: torch.zeros_like(inputs[name], dtype=torch.float64) for name in needed}
-        with torch_private.without_func_transforms(), torch.no_grad():
-            pieces = list(moments.listed_pairs(ctx.state.sums))
-        for i, j in pieces:
-            pairs = {"query": i, "sample": j}
-            formula = functools.partial(_pair_gradients, ctx.state.sums.peak[:, i], list(seeds))
-            _, pull_back, *_ = torch.func.vjp(formula, _gathered(inputs, pairs))
-            (found,) = pull_back(_gathered(seeds, pairs))
-            for name, result in results.items():
-                dimension, side = _INDEXING[name]
-                added = found[name].movedim(dimension, 0).to(result.device)
-                # On a GPU, index_add_ would use atomics, and its bits would vary.
-                result.movedim(dimension, 0).index_put_((pairs[side].to(result.device),), added, accumulate=True)
-        return None, None, *(results[name].to(inputs[name].dtype) if name in results else None for name in _INDEXING)
+        _state, _needed, *needed = ctx.needs_input_grad
+        return None, None, *second_derivatives.backward(ctx.state.sums, ctx.saved_tensors, grad_outputs, needed)
 
 
-def parzen_sum(
-    x: Tensor, y: Tensor, terms: Terms, tol: float, with_displacement: bool, backend_override: str, number: int
-) -> Partial:
-    """The differentiable sum over samples y [N, D], for queries x [M, D]. `number` is that of a Preparation."""
-    options = (tol, with_displacement, backend_override, number)
-    if not dispatch.transforming():
-        if is_compiling() or not dispatch.has_memory([x, y]):
-            return Partial(*torch.ops.lapgan_fast.parzen_sum(x, y, *terms, *options))
-        if not dispatch.wants_gradient([x, y, *terms]):
-            return Partial(*_Pass(*options).forward(x, y, terms))
-    return Partial(*dispatch.untraced(_Sum.apply)(_Pass(*options, will_differentiate=True), x, y, *terms))
-
-
-def nearest(x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend_override: str, number: int) -> Neighbours:
-    op = _nearest_op if dispatch.is_plain(x, y) else torch.ops.lapgan_fast.nearest
-    return Neighbours(*op(x.detach(), y.detach(), k, left_out, backend_override, number))
-
-
-# A registered op takes no tuples, so the terms come as tensors and the options as plain values.
+# A registered op takes no tuples, so the fields of `Terms` and of `SumOptions` come one by one.
 _TENSORS = "Tensor x, Tensor y, Tensor query_precision, Tensor? sample_precision, Tensor? log_weight, Tensor? left_out"
 _OPTIONS = "float tol, bool with_displacement, str backend, int preparation"
 
 
-def _unpacked(arguments: Sequence[Any]) -> tuple[Tensor, Tensor, Terms, _Pass]:
-    x, y, *terms, tol, with_displacement, backend_override, number = arguments
-    return x, y, Terms(*terms), _Pass(tol, with_displacement, backend_override, number)
+def _unpacked(arguments: Sequence[Any]) -> tuple[Tensor, Tensor, Terms, SumOptions]:
+    x, y, *fields = arguments
+    term_count = len(Terms._fields)
+    return x, y, Terms(*fields[:term_count]), SumOptions(*fields[term_count:])
 
 
 def _sum_op(*arguments: Any) -> list[Tensor]:
     dispatch.refuse_forward_mode()
-    x, y, terms, state = _unpacked(arguments)
-    return state.forward(x, y, terms)
+    outputs, _ = _forward(*_unpacked(arguments))
+    return outputs
 
 
 def _sum_shapes(*arguments: Any) -> list[Tensor]:
-    x, _, terms, state = _unpacked(arguments)
-    shapes = 2 * [terms.query_precision.shape] + ([x.shape] if state.with_displacement else [])
-    return [terms.query_precision.new_empty(shape) for shape in shapes]
+    x, _, terms, options = _unpacked(arguments)
+    precision = terms.query_precision
+    shapes = [precision.shape, precision.shape]
+    if options.with_displacement:
+        shapes.append(x.shape)
+    return [precision.new_empty(shape) for shape in shapes]
 
 
 def _sum_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, y, terms, state = _unpacked(inputs)
+    x, y, terms, ctx.options = _unpacked(inputs)
     peak, total, _ = Partial(*output)
-    ctx.options = (state.tol, state.with_displacement, state.backend_override, state.preparation_number)
     ctx.save_for_backward(peak, total, x, y, *terms)
     ctx.mark_non_differentiable(peak)
 
 
 def _sum_backward(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
-    grad, needed = Partial(*grad_outputs), ctx.needs_input_grad[: len(Inputs._fields)]
-    operands = (needed, grad.total, grad.displacement, *ctx.saved_tensors, *ctx.options)
-    found = iter(torch.ops.lapgan_fast.parzen_gradients(*operands))
-    return tuple(next(found) if need else None for need in ctx.needs_input_grad)
+    _, grad_total, grad_displacement = Partial(*grad_outputs)
+    needed = ctx.needs_input_grad[: len(Inputs._fields)]
+    operands = (needed, grad_total, grad_displacement, *ctx.saved_tensors, *ctx.options)
+    gradients = iter(torch.ops.lapgan_fast.parzen_gradients(*operands))
+    return tuple(next(gradients) if need else None for need in ctx.needs_input_grad)
 
 
 @dispatch.without_autocast
 def _gradients_op(
     needed: list[bool], grad_total: Tensor, grad_displacement: Tensor | None, peak: Tensor, total: Tensor, *others: Any
 ) -> list[Tensor]:
-    x, y, terms, state = _unpacked(others)
-    samples, preparation, terms = state.operands(x, y, terms)
-    call = engine.plan_call(samples, preparation.of(samples) if preparation else None, x, terms, state.tol)
+    """Return only the gradients that are needed. A graph cannot carry the forward pass's plan, so this plans again."""
+    x, y, terms, options = _unpacked(others)
+    samples, preparation, terms = _operands(x, y, terms, options)
+    prepared = preparation.current(samples) if preparation else None
+    call = engine.plan_call(samples, prepared, x, terms, options.tol)
     sums = Sums(call, peak, total, pairs=None)
-    found = moments.gradients(sums, grad_total, grad_displacement, Inputs(*needed))
-    return [gradient for gradient in found if gradient is not None]
+    gradients = moments.gradients(sums, grad_total, grad_displacement, Inputs(*needed))
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 def _gradients_shapes(
@@ -219,10 +187,14 @@ def _gradients_shapes(
 
 
 @dispatch.without_autocast
-def _nearest_op(x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend: str, number: int) -> list[Tensor]:
-    samples, terms = SampleSet(y, x.device, backend), engine.distance_terms(x, left_out)
+def _nearest_op(
+    x: Tensor, y: Tensor, k: int, left_out: Tensor | None, backend_override: str, preparation_number: int
+) -> list[Tensor]:
+    samples = SampleSet(y, x.device, backend_override)
+    preparation = Preparation.numbered(preparation_number)
+    terms = engine.distance_terms(x, left_out)
     run = functools.partial(engine.nearest, k=k)
-    return list(guessing.carried_out(run, samples, Preparation.numbered(number), x, terms, tol=None))
+    return list(guessing.plan_and_run(run, samples, preparation, x, terms, tol=None))
 
 
 def _nearest_shapes(x: Tensor, y: Tensor, k: int, *others: Any) -> list[Tensor]:

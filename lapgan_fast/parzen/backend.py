@@ -1,7 +1,9 @@
 """What the Parzen engine asks of a back end. The modules `cpu`, `gpu` and `reference` each provide all of it."""
 
+import functools
+import importlib
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -16,12 +18,14 @@ class Traits(NamedTuple):
     """All that planning needs to know of a back end."""
 
     only_streams: bool  # Whether STREAM is its one method.
-    integer_speedup: int  # Of byte products over float32's, or zero if it has no fast ones.
-    reads_wait: bool  # Whether reading a tensor's value waits for all the work that is queued.
-    probes: bool  # If not, a probe would cost as much as a screen, so a screen is tried, and may raise ScreenFailed.
-    least_screened_job: float  # The multiply-adds of a dense product that planning a screen takes as long as.
-    fit_iterations: int  # Of the power method, for a basis.
-    code_rounding: float  # Of its dot product of two projected codes, as a share of the sum of their squared norms.
+    integer_speedup: int  # How many times faster its byte products are than float32's, or zero if it has no fast ones.
+    reads_synchronise: bool  # Whether reading a tensor's value waits for all the work that is queued.
+    # Whether the planner should estimate each screen's cost on a few pairs. On a GPU that would cost as much as the
+    # screen, so the screen is simply tried, and may raise ScreenFailed.
+    probes: bool
+    least_screened_job: float  # Below this many multiply-adds, a dense product is done before a screen is planned.
+    fit_iterations: int  # The steps of the power method that fit a projection's basis.
+    code_rounding: float  # The error of its dot product of projected codes, as a share of their summed squared norms.
 
 
 class JobShape(NamedTuple):
@@ -34,73 +38,87 @@ class Product(NamedTuple):
     norms: Tensor  # the float64 squared norms of the rows of left - centre
 
 
+class MeanAndRadii(NamedTuple):
+    mean: Tensor  # [D], float64
+    largest_mean: float  # The largest magnitude in the mean. It is not finite if any value of a row is not.
+    radii: list[float]  # The Euclidean distance, not squared, from the mean to each row.
+
+
 class Backend(Protocol):
-    """Every scan raises FloatingPointError where a distance is not finite."""
+    """`sums`, `neighbours` and `pairs` raise FloatingPointError where a distance is not finite."""
 
     def traits(self) -> Traits: ...
 
     def rounding(self, dtype: torch.dtype, dimensions: int) -> Rounding:
-        """That of `product`."""
+        """Return the error of a distance that is computed with `product`."""
 
     def job_shape(self, method: Method, dimensions: int) -> JobShape:
-        """The most that `sums` and `neighbours` should get at once."""
+        """Return the largest job that `sums` and `neighbours` should get."""
 
     def pair_job_shape(self, method: Method, queries: int, dimensions: int, sigmas: int) -> JobShape:
-        """The most that `pairs` should get at once."""
+        """Return the largest job that `pairs` should get."""
 
     def sums(self, job: Job, most_pairs: int) -> tuple[Partial, Pairs | None]:
-        """The job's sum. With it may come all the pairs that matter, if there are at most `most_pairs`."""
+        """Return the job's sum. With it may come all the pairs that matter, if there are at most `most_pairs`."""
 
     def neighbours(self, job: Job, k: int) -> Neighbours:
-        """Candidates in any order, among which are each query's k nearest."""
+        """Return at least k candidates for each query, in any order, among which are its k nearest samples."""
 
     def pairs(self, job: Job) -> Iterator[Pairs | Tensor]:
-        """The pairs that matter, each either listed or in a tile [N, M] of distances that is elsewhere infinite.
+        """Yield the pairs that matter, each either in a list or in a tile [N, M] that is infinite elsewhere.
 
-        The job's floor must be the largest term itself.
+        The job's floor must be the peak itself.
         """
 
     def product(self, left: Tensor, centre: Tensor | None, right: Tensor) -> Product:
-        """Its bits depend neither on the threads nor on torch's settings."""
+        """Multiply rows [m, D], less a centre, by rows [n, D]. No thread count or torch setting changes the bits."""
 
     def rough_product(self, left: Tensor, right: Tensor) -> Tensor:
-        """left @ right.T, where a few digits are enough."""
+        """Return left @ right.T, for uses where a few digits are enough."""
 
     def mix(self, weight: Tensor, rows: Tensor) -> Tensor:
-        """weight @ rows, where a row of zero weight costs no digits, however large it is."""
+        """Return weight @ rows. A row whose weight is zero costs the result no digits, however large it is."""
+
+    def mean_and_radii(self, rows: Tensor) -> MeanAndRadii:
+        """Measure a few rows [n, D], in float64."""
 
     def quantise(self, rows: Tensor, centre: Tensor) -> RoundedRows:
-        """Rows [n, D] less the centre, each scaled to the range of a byte and rounded."""
+        """Subtract the centre from rows [n, D], scale each row to the range of a byte, and round it."""
 
     def byte_product(self, left: Tensor, right: Tensor) -> Tensor:
-        """(left - BYTE_ZERO) @ (right - BYTE_ZERO).T for uint8, exact until it is rounded to float32."""
+        """Return (left - BYTE_ZERO) @ (right - BYTE_ZERO).T for uint8, exact until it is rounded to float32."""
 
     def invert_cholesky(self, gram: Tensor) -> Tensor:
-        """The inverse of a float64 matrix's lower Cholesky factor."""
+        """Return the inverse of a float64 matrix's lower Cholesky factor."""
 
     def grouped_distances(self, x: Tensor, y: Tensor) -> Tensor:
-        """[M, N] squared distances from each row of x [M, D] to its own N rows of y [M * N, D], in x's arithmetic."""
+        """Return float64 squared distances [M, N] from each row of x [M, D] to its own N rows of y [M * N, D].
+
+        The arithmetic is at least as precise as x's type.
+        """
 
     def weighted_displacement(
         self, x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Tensor
     ) -> Tensor:
-        """[R, D] float64: for each run r of pairs, from starts[r] on, the sum of weight * (y[j] - x[i[r]])."""
+        """Return float64 [R, D]: row r sums weight[p] * (y[j[p]] - x[i[r]]) over starts[r] <= p < starts[r + 1]."""
 
     def checksums(self, y: Tensor, keys: Tensor) -> Tensor:
-        """[N] int64: for each row of y, the sum of its words times their int32 keys, wrapping around."""
+        """Return int64 [N]: for each row of y, the sum of its words times their int32 keys, wrapping around."""
 
 
 def backend_for(backend_override: str, device: torch.device) -> Backend:
-    # The back ends import this module, and `gpu` needs Triton, so each is imported when it is wanted.
-    name = backends.resolve(backend_override, device)
-    if name == "cpu":
-        import lapgan_fast.parzen.cpu as cpu
+    """Return the back end for tensors on this device. `backend_override` is the name of a forced one, or empty."""
+    return _imported(backends.resolve(backend_override, device))
 
-        return cpu
-    if name == "reference":
-        import lapgan_fast.parzen.reference as reference
 
-        return reference
-    import lapgan_fast.parzen.gpu as gpu
+@functools.cache
+def _imported(name: str) -> Backend:
+    # The back ends import this module, and `gpu` needs Triton, so each is imported when it is first wanted.
+    module = name if name in ("cpu", "reference") else "gpu"
+    return cast(Backend, importlib.import_module(f"lapgan_fast.parzen.{module}"))
 
-    return gpu
+
+if TYPE_CHECKING:  # This has mypy check each module against the protocol.
+    from lapgan_fast.parzen import cpu, gpu, reference
+
+    _CHECKED: tuple[Backend, ...] = (cpu, gpu, reference)

@@ -6,14 +6,14 @@ Poor codes cost time, never accuracy. docs/parzen-errors.md has the proofs.
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lapgan_fast.parzen import soundness, tuning
 from lapgan_fast.parzen.backend import Backend
-from lapgan_fast.parzen.jobs import Method, ProjectedCodes, QuantisedCodes, RoundedRows
+from lapgan_fast.parzen.jobs import Method, ProjectedCodes, QuantisedCodes
 from lapgan_fast.parzen.tuning import HEAD
 
 
@@ -21,34 +21,53 @@ class Bound(Protocol):
     method: ClassVar[Method]
 
     def code_bytes(self) -> int:
-        """Of one row."""
+        """Return the size of one row's code."""
 
     def encode(self, rows: Tensor) -> Any:
-        """The codes of rows [n, D]."""
+        """Return the codes of rows [n, D]."""
 
     def lower_bounds(self, x: Any, y: Any) -> list[Tensor]:
-        """[N, M] bounds from two sets of codes, for each stage of the screen."""
+        """Return bounds [N, M] from the codes of queries and samples, one for each stage of the screen.
+
+        Only probes and tests call this. The back ends compute the same bounds inside their loops.
+        """
 
 
 def _lowered(norm: Tensor, rounding: float, penalty: Tensor | float = 0.0) -> Tensor:
-    """Squared norms [n] in float32, less all that errors can add to a bound. A NaN lets every pair pass."""
+    """Return squared norms [n] in float32, less all that errors can add to a bound.
+
+    A norm that is too large for float32's arithmetic becomes NaN, which lets every pair of its row pass the screen.
+    """
     lowered = norm * (1 - rounding) - (penalty + soundness.FLOAT_UNDERFLOW)
     return lowered.float().masked_fill_(norm > soundness.MOST_CODE_NORM, torch.nan)
 
 
-def _shrunk(rounded: RoundedRows) -> tuple[Tensor, Tensor, Tensor]:
-    """The scales and squared norms of the rounded rows made a little shorter, and a penalty for each.
+class _ShrunkRows(NamedTuple):
+    """Centred rows that were rounded to bytes, and then made a little shorter.
 
-    The squared distance between two such rows, less their penalties, is at most that between the true rows.
+    The squared distance between two such rows, less both their penalties, is at most that between the true rows.
     """
+
+    bytes: Tensor  # [n, D], uint8
+    scale: Tensor  # [n], float32: a shrunk row is scale * (bytes - BYTE_ZERO)
+    norm: Tensor  # [n], float64: its squared norm
+    penalty: Tensor  # [n], float64
+
+
+def _round_and_shrink(backend: Backend, rows: Tensor, centre: Tensor) -> _ShrunkRows:
+    rounded = backend.quantise(rows, centre.double() if rows.dtype == torch.float64 else centre)
     kept = 1 - tuning.QUANTISATION_SLACK
-    penalty = rounded.error.square() * (2 / tuning.QUANTISATION_SLACK)
-    return (rounded.scale * math.sqrt(kept)).float(), rounded.norm * kept, penalty
+    return _ShrunkRows(
+        bytes=rounded.bytes,
+        scale=(rounded.scale * math.sqrt(kept)).float(),
+        norm=rounded.norm * kept,
+        penalty=rounded.error.square() * (2 / tuning.QUANTISATION_SLACK),
+    )
 
 
 @dataclass(frozen=True)
 class QuantisationBound:
-    """Every dimension, rounded to a byte. It is within a few percent of the distance on most data."""
+    """A bound from every dimension, rounded to a byte. It is within a few percent of the distance on most data."""
 
     method: ClassVar[Method] = Method.QUANTISED
     backend: Backend
@@ -58,9 +77,9 @@ class QuantisationBound:
         return len(self.centre)
 
     def encode(self, rows: Tensor) -> QuantisedCodes:
-        rounded = self.backend.quantise(rows, self.centre.double() if rows.dtype == torch.float64 else self.centre)
-        scale, norm, penalty = _shrunk(rounded)
-        return QuantisedCodes(rounded.bytes, scale, _lowered(norm, soundness.QUANTISED_ROUNDING, penalty))
+        shrunk = _round_and_shrink(self.backend, rows, self.centre)
+        norm = _lowered(shrunk.norm, soundness.QUANTISED_ROUNDING, shrunk.penalty)
+        return QuantisedCodes(shrunk.bytes, shrunk.scale, norm)
 
     def lower_bounds(self, x: QuantisedCodes, y: QuantisedCodes) -> list[Tensor]:
         dots = self.backend.byte_product(y.bytes, x.bytes) * y.scale[:, None] * x.scale
@@ -69,7 +88,9 @@ class QuantisationBound:
 
 @dataclass(frozen=True)
 class ProjectionBound:
-    """A few principal directions Q, and the norm r of what they leave out. For any Q of spectral norm at most one,
+    """A bound from a few principal directions Q, and from the norm r of the residual that they leave out.
+
+    For any Q of spectral norm at most one,
 
         |u - v|^2 >= |u|^2 + |v|^2 - 2 (Qu . Qv + r(u) r(v)),    r(u)^2 = |u|^2 - |Qu|^2.
 
@@ -79,16 +100,19 @@ class ProjectionBound:
     method: ClassVar[Method] = Method.PROJECTED
     backend: Backend
     centre: Tensor
-    basis: Tensor  # [width, D], with zero rows where a code holds a norm
+    basis: Tensor  # [width, D], with a row of zeros at each of the two entries where a code holds a residual's norm
 
     @classmethod
     def fit(cls, backend: Backend, rows: Tensor, centre: Tensor, width: int, iterations: int) -> "ProjectionBound":
-        """To rows [n, D], by the power method."""
-        centred, count = (rows - centre).float(), width - 2
-        directions = centred[torch.arange(count, device=rows.device) * len(rows) // count]
+        """Fit the directions to rows [n, D], by this many iterations of the power method."""
+        centred = (rows - centre).float()
+        count = width - 2  # The head and the tail each end in a residual's norm.
+        starting_rows = torch.arange(count, device=rows.device) * len(rows) // count
+        directions = centred[starting_rows]
         for _ in range(iterations):
             scores = backend.rough_product(centred, _unit_rows(directions)).T.contiguous()
-            directions = _orthonormal(backend, backend.rough_product(_unit_rows(scores), centred.T))
+            directions = backend.rough_product(_unit_rows(scores), centred.T)
+            directions = _orthonormal(backend, directions)
         blank = directions.new_zeros(1, rows.shape[1])
         basis = torch.cat([directions[: HEAD - 1], blank, directions[HEAD - 1 :], blank])
         # An outlier may have overflowed. A basis of zeros is valid too, and refining finds a sample that is not finite.
@@ -103,23 +127,31 @@ class ProjectionBound:
             coordinates, norm = self.backend.product((rows.double() - self.centre).float(), None, self.basis)
         else:
             coordinates, norm = self.backend.product(rows, self.centre, self.basis)
-        return self._codes(coordinates, norm, self.backend.rounding(torch.float32, rows.shape[1]).worst)
+        error = self.backend.rounding(torch.float32, rows.shape[1]).worst
+        return self._codes(coordinates, norm, error)
 
     def _codes(self, coordinates: Tensor, norm: Tensor, error: float, penalty: Tensor | float = 0.0) -> ProjectedCodes:
-        """Each coordinate [n, width] must be within `error` times the length of its row."""
+        """Return codes from the rows' coordinates [n, width] and float64 squared norms [n].
+
+        Each coordinate must be within `error` times the length of its row.
+        """
         slack = (2 * math.sqrt(len(self.basis)) + 2) * error
-        head, tail = coordinates[:, :HEAD].contiguous(), coordinates[:, HEAD:].contiguous()
-        left_out = norm * (1 + slack)
+        head = coordinates[:, :HEAD].contiguous()
+        tail = coordinates[:, HEAD:].contiguous()
+        squared_residual = norm * (1 + slack)
         for part in (head, tail):
             length = torch.linalg.vector_norm(part, dim=1)
-            left_out.addcmul_(length, length, value=-1)  # in float64
-            torch.sqrt(left_out.clamp(min=0), out=part[:, -1])
-        return ProjectedCodes(head, tail, _lowered(norm, slack + self.backend.traits().code_rounding, penalty))
+            squared_residual.addcmul_(length, length, value=-1)  # This subtraction cancels, so it is in float64.
+            torch.sqrt(squared_residual.clamp(min=0), out=part[:, -1])
+        rounding = slack + self.backend.traits().code_rounding
+        return ProjectedCodes(head, tail, _lowered(norm, rounding, penalty))
 
     def lower_bounds(self, x: ProjectedCodes, y: ProjectedCodes) -> list[Tensor]:
         from_heads = y.norm[:, None] + x.norm - 2 * self.backend.product(y.head, None, x.head).dots
-        left_out = y.head[:, -1:] * x.head[:, -1]
-        return [from_heads, from_heads + 2 * (left_out - self.backend.product(y.tail, None, x.tail).dots)]
+        # The tail takes the place of the head's last entry, which is the norm of the head's residual.
+        head_residuals = y.head[:, -1:] * x.head[:, -1]
+        tail_dots = self.backend.product(y.tail, None, x.tail).dots
+        return [from_heads, from_heads + 2 * (head_residuals - tail_dots)]
 
 
 @dataclass(frozen=True)
@@ -133,23 +165,25 @@ class ByteProjectionBound(ProjectionBound):
 
     @classmethod
     def rounded(cls, exact: ProjectionBound) -> "ByteProjectionBound":
+        """Return the bound whose basis is that of `exact`, rounded to bytes."""
         backend = exact.backend
         basis = backend.quantise(exact.basis, torch.zeros_like(exact.basis[0]))
         # For any B of spectral norm under two, (3 - B B^T) B / 2 has a norm of at most one. It is much nearer to
         # orthonormal than B. The norm of B is at most one more than that of its rounding errors.
-        scale = basis.scale / max(1, math.hypot(*basis.error.tolist()) + 0.1)
+        # Dividing B by this keeps its norm under two, with a tenth to spare.
+        divisor = max(1, math.hypot(*basis.error.tolist()) + 0.1)
+        scale = basis.scale / divisor
         rows = (basis.bytes.double() - soundness.BYTE_ZERO) * scale[:, None]
         whitening = -0.5 * backend.product(rows, None, rows).dots
         whitening.diagonal().add_(1.5)
         return cls(backend, exact.centre, basis.bytes, (whitening * scale).float())
 
     def encode(self, rows: Tensor) -> ProjectedCodes:
-        rounded = self.backend.quantise(rows, self.centre.double() if rows.dtype == torch.float64 else self.centre)
-        scale, norm, penalty = _shrunk(rounded)
-        dots = self.backend.byte_product(rounded.bytes, self.basis)
-        coordinates = self.backend.product(dots, None, self.whitening).dots.mul_(scale[:, None])
+        shrunk = _round_and_shrink(self.backend, rows, self.centre)
+        dots = self.backend.byte_product(shrunk.bytes, self.basis)
+        coordinates = self.backend.product(dots, None, self.whitening).dots.mul_(shrunk.scale[:, None])
         error = soundness.WHITENING_GAIN * self.backend.rounding(torch.float32, len(self.basis)).worst
-        return self._codes(coordinates, norm, error, penalty)
+        return self._codes(coordinates, shrunk.norm, error, shrunk.penalty)
 
 
 def _unit_rows(matrix: Tensor) -> Tensor:
@@ -157,6 +191,7 @@ def _unit_rows(matrix: Tensor) -> Tensor:
 
 
 def _orthonormal(backend: Backend, matrix: Tensor) -> Tensor:
+    """Return nearly orthonormal float32 rows that span those of `matrix`, with a spectral norm under one."""
     rows = _unit_rows(matrix.double())
     gram = backend.product(rows, None, rows).dots
     gram.diagonal().add_(soundness.GRAM_RIDGE)

@@ -1,4 +1,4 @@
-"""The Parzen loops on a GPU. `backend.Backend` describes each function."""
+"""The Parzen loops on a GPU. `backend.Backend` describes each public function."""
 
 from collections.abc import Iterator
 
@@ -10,30 +10,50 @@ from lapgan_fast.kernels.launch import cdiv, next_power_of_2
 from lapgan_fast.parzen import gpu_rows, reference, soundness
 from lapgan_fast.parzen.backend import JobShape, Traits
 from lapgan_fast.parzen.gpu_rows import row_tile
-from lapgan_fast.parzen.gpu_scan import DENSE_SHAPE, Piece, Scan
+from lapgan_fast.parzen.gpu_scan import DENSE_SHAPE, PairBatch, Scan
 from lapgan_fast.parzen.jobs import Job, Method
 from lapgan_fast.parzen.terms import NO_NEIGHBOUR, Neighbours, Pairs, Partial, closest, merge
 
-rounding, product, mix, byte_product = gpu_rows.rounding, gpu_rows.product, gpu_rows.mix, gpu_rows.byte_product
-grouped_distances, weighted_displacement = gpu_rows.grouped_distances, gpu_rows.weighted_displacement
+rounding = gpu_rows.rounding
+product = gpu_rows.product
+mix = gpu_rows.mix
+byte_product = gpu_rows.byte_product
+grouped_distances = gpu_rows.grouped_distances
+weighted_displacement = gpu_rows.weighted_displacement
 checksums = gpu_rows.checksums
 # Torch's own kernels serve these.
-invert_cholesky, quantise, rough_product = reference.invert_cholesky, reference.quantise, reference.rough_product
+invert_cholesky = reference.invert_cholesky
+mean_and_radii = reference.mean_and_radii
+quantise = reference.quantise
+rough_product = reference.rough_product
 
-_LEAST_SCREENED_JOB = 3e11
+_LEAST_SCREENED_JOB = 3e11  # With fewer multiply-adds, a dense product is done before a screen's launches would be.
 _INTEGER_SPEEDUP = 4  # of int8 tensor cores over TF32's, by their data sheets
-# A job's tile or marks take about a gigabyte at most. A screened pair takes one bit.
-_SCREEN_JOB, _JOB_QUERIES, _STREAMED_SAMPLES = JobShape(2**14, 2**16), 2**12, 2**20
-_LEAST_TILED_SAMPLES, _MOST_TILED_SAMPLES, _JOB_VALUES = 2**8, 2**14, 2**26
-# In the second pass each job costs a hundred launches, so jobs are large.
-_PAIR_JOB_QUERIES, _TILED_PAIRS, _SCREENED_PAIRS, _QUANTISED_PAIRS = 2**14, 2**24, 2**30, 2**27
+
+# Larger jobs take fewer launches. These limits keep a job's tile or marks to about a gigabyte.
+_SCREEN_JOB = JobShape(queries=2**14, samples=2**16)  # A screened pair takes only one bit.
+_JOB_QUERIES = 2**12
+_STREAMED_SAMPLES = 2**20
+_JOB_VALUES = 2**26  # The samples of a tile have this many values, within the next two limits on their number.
+_LEAST_TILED_SAMPLES = 2**8
+_MOST_TILED_SAMPLES = 2**14
+
+# In the second pass each job costs a hundred launches, so jobs are as large as each method's memory for a pair allows.
+_PAIR_JOB_QUERIES = 2**14
+_TILED_PAIRS = 2**24
+_PAIRS_OF_SCREENS = {Method.PROJECTED: 2**30, Method.QUANTISED: 2**27}
+
+# A tile's samples are split so that about this many programs sum it, which fills the GPU even with a few queries.
+_ENOUGH_PROGRAMS = 2048
+_MOST_SPLITS = 64  # Each split adds a partial sum to merge.
+_LEAST_SPLIT_SAMPLES = 256
 
 
 def traits() -> Traits:
     return Traits(
         only_streams=False,
         integer_speedup=0 if torch.version.hip else _INTEGER_SPEEDUP,
-        reads_wait=True,
+        reads_synchronise=True,
         probes=False,
         least_screened_job=_LEAST_SCREENED_JOB,
         fit_iterations=1,  # A second costs more in launches than it saves in refinement.
@@ -50,60 +70,72 @@ def job_shape(method: Method, dimensions: int) -> JobShape:
 
 def pair_job_shape(method: Method, queries: int, dimensions: int, sigmas: int) -> JobShape:
     most_rows = max(1, _JOB_VALUES // dimensions)
-    height = max(1, min(queries, most_rows, _PAIR_JOB_QUERIES))
-    of_screens = {Method.PROJECTED: _SCREENED_PAIRS, Method.QUANTISED: _QUANTISED_PAIRS}
-    most_pairs = of_screens.get(method, _TILED_PAIRS // sigmas)
-    return JobShape(height, min(most_pairs // height, most_rows))
+    job_queries = max(1, min(queries, most_rows, _PAIR_JOB_QUERIES))
+    most_pairs = _PAIRS_OF_SCREENS.get(method, _TILED_PAIRS // sigmas)
+    return JobShape(job_queries, min(most_pairs // job_queries, most_rows))
 
 
 def sums(job: Job, most_pairs: int) -> tuple[Partial, Pairs | None]:
     scan = Scan(job)
-    parts = [_folded_list(job, piece) for piece in scan.refined(scan.raised_floor(1))]
-    parts += [] if scan.tile is None else _folded_tile(job, scan.tile)
+    parts = [_sum_of_batch(job, batch) for batch in scan.refined(scan.raised_floor(k=1))]
+    if scan.tile is not None:
+        parts += _sums_of_tile(job, scan.tile)
     return merge(parts or [Partial.empty(job.floor.contiguous())]), None
 
 
-def _folded_list(job: Job, piece: Piece) -> Partial:
-    terms, (sigmas, queries) = job.terms.of_pairs(*piece.pairs).contiguous(), job.floor.shape
-    height, width = row_tile(terms.shape[1] // queries, widest=1024)
-    peak, total = job.floor.new_empty(sigmas, queries), job.floor.new_empty(sigmas, queries)
-    arguments = (terms, piece.ends, peak, total, piece.first, terms.shape[1], queries)
+def _sum_of_batch(job: Job, batch: PairBatch) -> Partial:
+    sigmas, queries = job.floor.shape
+    terms = job.terms.of_pairs(*batch.pairs).contiguous()
+    pair_count = terms.shape[1]
+    height, width = row_tile(pair_count // queries, widest=1024)
+    peak = job.floor.new_empty(sigmas, queries)
+    total = job.floor.new_empty(sigmas, queries)
+    arguments = (terms, batch.ends, peak, total, batch.first, pair_count, queries)
     programs = sigmas * cdiv(queries, height)
-    launch.launch(marks.fold_listed, programs, terms.device, *arguments, QUERIES=height, PAIRS=width)
+    launch.launch(marks.sum_listed, programs, terms.device, *arguments, QUERIES=height, PAIRS=width)
     return Partial(peak, total)
 
 
-def _folded_tile(job: Job, tile: Tensor) -> list[Partial]:
+def _sums_of_tile(job: Job, tile: Tensor) -> list[Partial]:
+    """Return a partial sum for each split of the samples of a tile [N, M]."""
     sigmas, queries = job.floor.shape
-    blocks = sigmas * cdiv(queries, DENSE_SHAPE["QUERIES"])
-    per_split = max(256, next_power_of_2(cdiv(len(tile), min(64, cdiv(2048, blocks)))))
-    peak, total = job.floor.new_empty(2, cdiv(len(tile), per_split), sigmas, queries)
+    samples = len(tile)
+    programs_per_split = sigmas * cdiv(queries, DENSE_SHAPE["QUERIES"])
+    wanted_splits = min(_MOST_SPLITS, cdiv(_ENOUGH_PROGRAMS, programs_per_split))
+    split_samples = max(_LEAST_SPLIT_SAMPLES, next_power_of_2(cdiv(samples, wanted_splits)))
+    splits = cdiv(samples, split_samples)
+    peak, total = job.floor.new_empty(2, splits, sigmas, queries)
     terms = (job.terms.query_precision, job.terms.sample_precision, job.terms.log_weight)
-    arguments = (tile, *terms, peak, total, sigmas, queries, len(tile), per_split)
-    launch.launch(parzen.fold, len(peak) * blocks, tile.device, *arguments, **DENSE_SHAPE)
-    return [*map(Partial, peak, total)]
+    arguments = (tile, *terms, peak, total, sigmas, queries, samples, split_samples)
+    launch.launch(parzen.sum_tile, splits * programs_per_split, tile.device, *arguments, **DENSE_SHAPE)
+    return list(map(Partial, peak, total))
 
 
 def neighbours(job: Job, k: int) -> Neighbours:
     scan = Scan(job, trusting=False)
-    parts = [_nearest_listed(piece, k) for piece in scan.refined(scan.raised_floor(k))]
+    parts = [_nearest_in_batch(batch, k) for batch in scan.refined(scan.raised_floor(k))]
     if len(parts) == 1:
         return parts[0]
     return closest(parts or [Neighbours.empty(job.floor, len(job.x), k)], k)
 
 
-def _nearest_listed(piece: Piece, k: int) -> Neighbours:
-    i, j, distance = piece.pairs
+def _nearest_in_batch(batch: PairBatch, k: int) -> Neighbours:
+    """Return each query's k nearest among the batch's pairs, padded where it has fewer."""
+    i, j, distance = batch.pairs
+    # Two stable sorts put the pairs in the order of their queries, and each query's in the order of distance.
     by_distance = distance.argsort(stable=True)
     order = by_distance[i[by_distance].argsort(stable=True)]
-    edges = torch.nn.functional.pad(piece.ends - piece.first, (1, 0)).clamp_(0, len(i))[:, None]
-    place = edges[:-1] + torch.arange(k, device=i.device)
-    chosen, missing = order[place.clamp(max=len(i) - 1)], place >= edges[1:]
+    edges = torch.nn.functional.pad(batch.ends - batch.first, (1, 0)).clamp_(0, len(i))[:, None]
+    starts, ends = edges[:-1], edges[1:]
+    position = starts + torch.arange(k, device=i.device)
+    chosen = order[position.clamp(max=len(i) - 1)]
+    missing = position >= ends
     return Neighbours(distance[chosen].masked_fill_(missing, torch.inf), j[chosen].masked_fill_(missing, NO_NEIGHBOUR))
 
 
 def pairs(job: Job) -> Iterator[Pairs | Tensor]:
     scan = Scan(job, may_fail=False)
-    yield from (piece.pairs for piece in scan.refined(job.floor))
+    for batch in scan.refined(job.floor):
+        yield batch.pairs
     if scan.tile is not None:
         yield scan.tile

@@ -1,21 +1,19 @@
 """Starting a prepared call on a GPU before its plan is certain.
 
-A plan depends on a few facts that lie on the device, and reading them first would leave the GPU idle while the host
-queues its work. But each pass must wait once anyway, to learn how many pairs to refine. So the call starts with the
-plan that the last call's facts give, and its own facts come back with that count. If they give another plan, the call
-starts again. The result never depends on the guess.
+A plan depends on the ranges of the inputs, which lie on the device. Reading them first would leave the GPU idle while
+the host queues its work. But each pass must wait once anyway, to learn how many pairs to refine. So the call starts
+with the plan that the last call's ranges give, and its own ranges come back with that count. If they give another plan,
+the call starts again. The result never depends on the guess.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import TypeVar
 
 from torch import Tensor
 
-from lapgan_fast.parzen import engine, facts
+from lapgan_fast.parzen import engine, ranges
 from lapgan_fast.parzen.engine import Call
-from lapgan_fast.parzen.facts import Facts
 from lapgan_fast.parzen.preparation import Preparation, Unchecked
 from lapgan_fast.parzen.samples import SampleSet
 from lapgan_fast.parzen.terms import Terms
@@ -28,6 +26,8 @@ class _WrongGuess(Exception):
 
 
 class _Guess:
+    """A call that is planned from the last call's ranges, and the scalars on the device that will confirm it."""
+
     def __init__(
         self,
         samples: SampleSet,
@@ -37,33 +37,40 @@ class _Guess:
         terms: Terms,
         tol: float | None,
     ) -> None:
-        self._preparation, self._prepared = preparation, unchecked.prepared
-        self._pending = facts.measured(x, terms)
+        self._preparation = preparation
+        self._prepared = unchecked.prepared
+        self._unread = ranges.on_device(x, terms)
         if unchecked.changed is not None:
-            self._pending["samples_changed"] = unchecked.changed
-        self.call = engine.planned(samples, self._prepared, x, terms, tol, preparation.last_facts)
+            self._unread["samples_changed"] = unchecked.changed
+        self.call = engine.plan_with_ranges(samples, self._prepared, x, terms, tol, preparation.last_ranges)
 
-    def read(self, value: Tensor) -> float:
-        """`value.item()`. The first call also checks the guess."""
-        if not self._pending:
-            return value.item()
-        *numbers, result = facts.read_together([*self._pending.values(), value])
-        found, self._pending = dict(zip(self._pending, numbers)), {}
-        samples_changed, true_facts = found.pop("samples_changed", False), Facts(**found)
-        if samples_changed or not true_facts.queries_are_finite:
+    def read_scalar(self, scalar: Tensor) -> float:
+        """Return `scalar.item()`. The first call also reads the true ranges, and raises if the guess was wrong."""
+        if not self._unread:
+            return scalar.item()
+        *values, result = ranges.read_together([*self._unread.values(), scalar])
+        by_name = dict(zip(self._unread, values))
+        self._unread = {}
+        samples_changed = by_name.pop("samples_changed", False)
+        true_ranges = ranges.Ranges(**by_name)
+        if samples_changed or not true_ranges.queries_are_finite:
             raise _WrongGuess
-        self._preparation.last_facts, call = true_facts, self.call
-        if engine.planned(call.samples, self._prepared, call.x, call.terms, call.tol, true_facts).plan != call.plan:
+        self._preparation.last_ranges = true_ranges
+        guessed = self.call
+        right = engine.plan_with_ranges(
+            guessed.samples, self._prepared, guessed.x, guessed.terms, guessed.tol, true_ranges
+        )
+        if right.plan != guessed.plan:
             raise _WrongGuess
         return result
 
     def check(self) -> None:
-        """For a pass that read nothing."""
-        if self._pending:
-            self.read(next(iter(self._pending.values())))
+        """Check the guess now, if the pass read no scalar and so has not checked it."""
+        if self._unread:
+            self.read_scalar(next(iter(self._unread.values())))
 
 
-def carried_out(
+def plan_and_run(
     run: Callable[[Call], Result],
     samples: SampleSet,
     preparation: Preparation | None,
@@ -71,13 +78,14 @@ def carried_out(
     terms: Terms,
     tol: float | None,
 ) -> Result:
-    """`run` of the planned call, for queries x [M, D]. With no tol, the plan is for neighbours."""
-    worth_a_guess = preparation is not None and len(x) and not samples.is_remote and samples.backend.traits().reads_wait
-    if preparation is not None and worth_a_guess and (unchecked := preparation.unchecked(samples)):
+    """Plan a call for queries x [M, D], and return `run(call)`. With no tol, the plan is for finding neighbours."""
+    if preparation is None:
+        return run(engine.plan_call(samples, None, x, terms, tol))
+    worth_a_guess = samples.traits.reads_synchronise and len(x) > 0 and not samples.is_remote
+    if worth_a_guess and (unchecked := preparation.unchecked(samples)):
         guess = _Guess(samples, preparation, unchecked, x.detach(), terms, tol)
         with suppress(_WrongGuess):
-            result = run(replace(guess.call, read=guess.read))
+            result = run(guess.call._replace(read_scalar=guess.read_scalar))
             guess.check()
             return result
-    prepared = None if preparation is None else preparation.of(samples)
-    return run(engine.plan_call(samples, prepared, x, terms, tol))
+    return run(engine.plan_call(samples, preparation.current(samples), x, terms, tol))

@@ -1,4 +1,4 @@
-"""From what users pass to checked tensors."""
+"""Turning what users pass into checked tensors: queries, samples, bandwidths, weights and tolerances."""
 
 import math
 import tempfile
@@ -26,14 +26,21 @@ Array = Tensor | np.ndarray
 ArrayLike = Array | Sequence[Any] | SupportsArray
 Sigma = float | ArrayLike
 
+# The types that the back ends read in place.
 _NATIVE_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8)
+# A memory map is copied this many values at a time, which bounds the memory that the copy takes.
 _CHUNK_VALUES = 2**24
-_LEAST_SIGMA, _MOST_SIGMA = 1e-100, 1e100
-_LARGEST_EXACT_INTEGER = 2**53
+# Between these limits, 1 / sigma^2 stays far inside the range of float64.
+_LEAST_SIGMA = 1e-100
+_MOST_SIGMA = 1e100
+_LARGEST_EXACT_INTEGER = 2**53  # in float64
 
 
 def tensor(values: ArrayLike, name: str) -> Tensor:
-    """Floats or uint8 [count, ...]. The same memory wherever torch can address it, so a memory map stays on disk."""
+    """Return the values as a tensor [count, ...] of floats or uint8. `name` is the argument's, for errors.
+
+    The tensor shares their memory wherever torch can address it, so a memory map stays on disk.
+    """
     if not isinstance(values, Tensor):
         values = _from_numpy(values, name)
     if values.dtype not in _NATIVE_TYPES:
@@ -49,9 +56,10 @@ def _from_numpy(values: Any, name: str) -> Tensor:
     array = values if isinstance(values, np.ndarray) else _as_array(values, name)
     if array.dtype.kind not in "buif":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+    has_odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if has_odd_strides or not array.dtype.isnative:  # Torch can address neither.
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which we never write
+    with warnings.catch_warnings(action="ignore"):  # Torch warns of read-only arrays, but we never write to one.
         return torch.from_numpy(array)
 
 
@@ -65,7 +73,7 @@ def _as_array(values: Any, name: str) -> np.ndarray:
 
 
 def _integers_as_floats(values: Tensor, name: str) -> Tensor:
-    """In the narrower type that holds them exactly."""
+    """Return integers as float32 if their type has at most 16 bits, and else as float64, so that they stay exact."""
     if values.is_complex() or values.is_floating_point():
         raise TypeError(f"{name} must hold integers, or floats of 16 to 64 bits, not {values.dtype}")
     if values.element_size() <= 2:
@@ -76,6 +84,7 @@ def _integers_as_floats(values: Tensor, name: str) -> Tensor:
 
 
 def rows(values: Tensor) -> Tensor:
+    """Flatten values [count, ...] to [count, D]."""
     return values if values.ndim == 2 else values.reshape(values.shape[0], math.prod(values.shape[1:]))
 
 
@@ -84,7 +93,9 @@ def _is_array(values: Any) -> bool:
 
 
 def is_one_array(samples: Any) -> bool:
-    """Rather than chunks. A list is one array if it holds numbers or lists, and chunks if it holds arrays."""
+    """Whether the samples are one array, and not chunks. A list is chunks if it holds arrays."""
+    if isinstance(samples, Tensor):
+        return True
     if isinstance(samples, (list, tuple)):
         return bool(samples) and not _is_array(samples[0])
     return _is_array(samples) or not isinstance(samples, Iterable)
@@ -100,18 +111,12 @@ class Columns:
         self.names = names
 
     def check(self, values: Any, name: str) -> None:
+        """Raise if the values are a DataFrame with other columns than the samples'."""
         if self.names is not None and (found := _column_names(values)) not in (None, self.names):
             raise ValueError(f"{name} has the columns {found}, but the samples have {self.names}")
 
-    def noted(self, samples: Any) -> Any:
-        """The same samples. The names are taken from the first DataFrame among them, as it is read."""
-        if is_one_array(samples):
-            self.names = _column_names(samples)
-            return samples
-        chunks = map(self._noted_chunk, samples)
-        return list(chunks) if isinstance(samples, (list, tuple)) else chunks
-
-    def _noted_chunk(self, chunk: Any) -> Any:
+    def checked_chunk(self, chunk: Any) -> Any:
+        """Return a chunk of samples as it is, after checking its columns. The first DataFrame sets the names."""
         self.check(chunk, "a chunk")
         self.names = self.names or _column_names(chunk)
         return chunk
@@ -123,48 +128,70 @@ def _column_names(values: Any) -> list[str] | None:
     return [str(column) for column in values.columns]
 
 
-def copied(samples: ArrayLike) -> Tensor:
-    """A memory map may exceed memory, so its copy goes to a temporary file."""
+def read_samples(samples: Any, columns: Columns, copy: bool) -> Tensor:
+    """Return the samples as one tensor [N, ...], and note the names of their columns in `columns`."""
+    if is_one_array(samples):
+        columns.names = _column_names(samples)
+        return _copied(samples) if copy else tensor(samples, "samples")
+    chunks = map(columns.checked_chunk, samples)
+    return concatenated(list(chunks) if isinstance(samples, (list, tuple)) else chunks)
+
+
+def _copied(samples: ArrayLike) -> Tensor:
     values = tensor(samples, "samples")
-    if isinstance(samples, np.memmap):
-        return concatenated(iter(values.split(max(1, _CHUNK_VALUES // math.prod(values.shape[1:])))))
-    return values.clone()
+    if not isinstance(samples, np.memmap):
+        return values.clone()
+    # A memory map may exceed memory, so its copy goes to a temporary file.
+    chunk_rows = max(1, _CHUNK_VALUES // math.prod(values.shape[1:]))
+    return _joined_in_a_file(values.split(chunk_rows))
 
 
 @dispatch.without_autocast
 def concatenated(samples: ArrayLike | Iterable[ArrayLike]) -> Tensor:
-    """Chunks become one array: in memory if they are a list of tensors, and else in a temporary file."""
+    """Return an array or its chunks as one tensor. A list of tensors is joined in memory, other chunks in a file."""
     if is_one_array(samples):
         return tensor(samples, "samples")  # type: ignore[arg-type]
     if isinstance(samples, (list, tuple)) and samples and all(isinstance(chunk, Tensor) for chunk in samples):
         chunks = [tensor(chunk, "a chunk of samples") for chunk in samples]
-        return torch.cat([_like(chunks[0], chunk) for chunk in chunks])
+        for chunk in chunks:
+            _require_alike(chunks[0], chunk)
+        return torch.cat(chunks)
+    return _joined_in_a_file(samples)  # type: ignore[arg-type]
+
+
+def _joined_in_a_file(chunks: Iterable[ArrayLike]) -> Tensor:
+    """Write the chunks to a temporary file, and map it. The file has no name, and goes when the tensor does."""
+    template = None  # It has no rows, and the type, shape and device of the first chunk.
+    count = 0
     with tempfile.TemporaryFile() as file:
-        model, count = None, 0
-        for given in samples:  # type: ignore[union-attr]
+        for given in chunks:
             chunk = tensor(given, "a chunk of samples")
             if chunk.requires_grad:
                 raise ValueError("chunks of samples that need gradients must come as a list of tensors")
-            model = chunk.new_empty(0, *chunk.shape[1:]) if model is None else model
+            if template is None:
+                template = chunk.new_empty(0, *chunk.shape[1:])
+            _require_alike(template, chunk)
+            chunk_bytes = chunk.cpu().contiguous().view(-1).view(torch.uint8)
             with files.writing(Path(tempfile.gettempdir(), "the temporary file of samples")):
-                file.write(_like(model, chunk).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                file.write(chunk_bytes.numpy().data)
                 file.flush()
             count += len(chunk)
-        if model is None:
+        if template is None:
             raise ValueError("samples has no chunks")
-        stored = torch.from_numpy(np.memmap(file, np.uint8, "r+")).view(model.dtype) if count else model
-        return stored.view(count, *model.shape[1:]).to(model.device)
+        if count == 0:  # An empty file cannot be mapped.
+            return template
+        mapped = torch.from_numpy(np.memmap(file, np.uint8, "r+"))
+        return mapped.view(template.dtype).view(count, *template.shape[1:]).to(template.device)
 
 
-def _like(model: Tensor, chunk: Tensor) -> Tensor:
-    if (chunk.dtype, chunk.shape[1:]) != (model.dtype, model.shape[1:]):
-        found = [f"{values.dtype} {list(values.shape[1:])}" for values in (model, chunk)]
+def _require_alike(first: Tensor, chunk: Tensor) -> None:
+    if chunk.dtype != first.dtype or chunk.shape[1:] != first.shape[1:]:
+        found = [f"{values.dtype} {list(values.shape[1:])}" for values in (first, chunk)]
         raise ValueError(f"chunks of samples must have one type and shape, not {found[0]} and {found[1]}")
-    return chunk
 
 
 def check_match(x: Tensor, samples: Tensor, shape: Any, device: torch.device) -> None:
-    """`shape` is that of one sample, and `device` is where the work is done."""
+    """Raise unless each query has the `shape` of one sample, the samples' scale, and the `device` of the work."""
     if x.shape[1:] != shape:
         raise ValueError(f"a row of x has shape {list(x.shape[1:])}, but one of samples has {list(shape)}")
     if x.is_floating_point() != samples.is_floating_point():
@@ -175,37 +202,41 @@ def check_match(x: Tensor, samples: Tensor, shape: Any, device: torch.device) ->
 
 
 @dispatch.without_autocast
-def float64(values: Any, device: torch.device) -> Tensor:
+def _float64(values: Any, device: torch.device) -> Tensor:
+    """Return bandwidths or weights as a float64 tensor on the device, with any gradients that they have."""
     if isinstance(values, (list, tuple)) and any([isinstance(value, Tensor) for value in values]):
-        return torch.stack([float64(value, device) for value in values])  # as_tensor would drop their gradients
+        return torch.stack([_float64(value, device) for value in values])  # as_tensor would drop their gradients.
     if not isinstance(values, (Tensor, np.ndarray, int, float, list, tuple)) and _is_array(values):
         values = np.array(values, np.float64)  # Torch would read a Series by its labels.
     return torch.as_tensor(values, dtype=torch.float64, device=device)
 
 
 def is_valid_number(sigma: Any) -> bool:
-    """Whether it is a bandwidth that the host knows, so that nothing need wait for the device to check it."""
+    """Whether this is a plain number that is a valid bandwidth, so that no device need be waited for to check it."""
     return isinstance(sigma, (int, float)) and not is_compiling() and _LEAST_SIGMA <= sigma <= _MOST_SIGMA
 
 
 def bandwidths(values: Any, device: torch.device, name: str) -> Tensor:
+    """Return bandwidths of any shape as float64 on the device, and raise unless all are in range."""
     if is_valid_number(values):
         return torch.full((), float(values), dtype=torch.float64, device=device)
     if isinstance(values, (list, tuple)) and values and all([is_valid_number(value) for value in values]):
-        # Only a copy to a CUDA device is sure to have read its source when it returns.
-        return torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=device.type == "cuda")
-    sigma = float64(values, device)
+        on_host = torch.tensor(values, dtype=torch.float64, device="cpu")
+        # Of copies that do not block, only one to a CUDA device is sure to have read its source when it returns.
+        return on_host.to(device, non_blocking=device.type == "cuda")
+    sigma = _float64(values, device)
     in_range = (sigma >= _LEAST_SIGMA) & (sigma <= _MOST_SIGMA)
     require(in_range.all(), f"{name} must be positive and finite (1e-100 to 1e100)")
     return sigma
 
 
 def sigma(value: Sigma, queries: int, samples: int, device: torch.device) -> Tensor:
-    """[1, 1], [M, 1] or [1, N]. Further axes of one, as in [M, 1, 1, 1], are dropped."""
+    """Return a checked `sigma` as [1, 1], [M, 1] or [1, N]. Further axes of one, as in [M, 1, 1, 1], are dropped."""
     given = bandwidths(value, device, "sigma")
     if given.ndim == 0:
         return given.view(1, 1)
-    result = given.flatten(1) if given.ndim > 2 and all([size == 1 for size in given.shape[1:]]) else given
+    has_further_axes = given.ndim > 2 and all([size == 1 for size in given.shape[1:]])
+    result = given.flatten(1) if has_further_axes else given
     if result.shape != (1, 1) and result.shape != (queries, 1) and result.shape != (1, samples):
         raise ValueError(
             f"sigma must be a scalar, [{queries}, 1, ...] (per query) or [1, {samples}] (per sample), "
@@ -215,7 +246,8 @@ def sigma(value: Sigma, queries: int, samples: int, device: torch.device) -> Ten
 
 
 def log_weights(values: Any, shapes: list[tuple[int, ...]], device: torch.device) -> Tensor:
-    result = float64(values, device)
+    """Return checked log-weights in float64. They must have one of these shapes, and errors name the first."""
+    result = _float64(values, device)
     if not any([result.shape == shape for shape in shapes]):
         raise ValueError(f"log_weights must have shape {list(shapes[0])}, not {list(result.shape)}")
     require((result < torch.inf).all(), "log_weights must not be NaN or +inf")
@@ -223,6 +255,7 @@ def log_weights(values: Any, shapes: list[tuple[int, ...]], device: torch.device
 
 
 def tolerance(tol: float | None, x: Tensor, samples: Tensor) -> float:
+    """Return a checked `tol`, or the default for the types of these inputs."""
     if tol is None:
         return soundness.DOUBLE_TOL if torch.float64 in (x.dtype, samples.dtype) else soundness.DEFAULT_TOL
     if not 0 <= tol <= 1:

@@ -11,7 +11,7 @@ from lapgan_fast.parzen.terms import Terms
 
 
 class Method(Enum):
-    """How the pairs that matter are found. To refine a pair is to compute its distance by direct differences."""
+    """How the pairs that matter are found. The package's docstring defines the words."""
 
     STREAM = auto()  # Refine every pair.
     DIRECT = auto()  # Add up tiles of direct differences.
@@ -34,16 +34,19 @@ class ScreenFailed(Exception):
 
 
 class Plan(NamedTuple):
+    """The method of a call, its arithmetic, and the errors that it may make."""
+
     method: Method
     compute_dtype: torch.dtype
-    window: float  # Terms this far below a query's largest are dropped.
-    budget: float  # The nats that a trusted product may be off...
-    relative: float  # ...besides this share of its own exponent.
-    segments: int  # The samples are cut in this many, so that few queries still fill the threads.
+    window: float  # Terms that are more than this many nats below a query's peak may be dropped.
+    # A term from a product is trusted if its likely error is at most `budget` nats plus `relative` times its exponent.
+    budget: float
+    relative: float
+    segments: int  # The samples are cut in this many parts, so that a few queries still give every thread work.
 
 
 class RoundedRows(NamedTuple):
-    """Centred rows as bytes: each is within `error` of scale * (bytes - BYTE_ZERO)."""
+    """Centred rows as bytes. Each lies within the Euclidean distance `error` of scale * (bytes - BYTE_ZERO)."""
 
     bytes: Tensor  # [n, D], uint8
     scale: Tensor  # [n], float64
@@ -52,12 +55,16 @@ class RoundedRows(NamedTuple):
 
 
 class ProjectedCodes(NamedTuple):
+    """The codes of n rows under a `bounds.ProjectionBound`, in float32."""
+
     head: Tensor  # [n, HEAD]: the leading directions, then the norm of all that they leave out
     tail: Tensor  # [n, width - HEAD]: the other directions, then the norm of all that is still left out
     norm: Tensor  # [n]: the squared norm, lowered by the most that errors can add to the bound; NaN if out of range
 
 
 class QuantisedCodes(NamedTuple):
+    """The codes of n rows under a `bounds.QuantisationBound`."""
+
     bytes: Tensor  # [n, D], uint8
     scale: Tensor  # [n], float32
     norm: Tensor  # [n], as in ProjectedCodes
@@ -71,18 +78,22 @@ def codes_of_rows(codes: Codes, rows: slice | Tensor) -> Codes:
 
 
 class Job(NamedTuple):
+    """Some queries against some samples, which a back end takes in one call."""
+
     plan: Plan
     x: Tensor  # [M, D] of the plan's type
     y: Tensor  # [N, D]
     terms: Terms
-    floor: Tensor  # [S, M], a lower bound of each query's largest term
+    floor: Tensor  # [S, M], a lower bound of each query's peak
     centre: Tensor | None  # [D] of the plan's type, for DENSE and BYTES
     x_codes: Codes | None  # for a screen
     y_codes: Codes | None
-    read: Callable[[Tensor], float]  # in place of Tensor.item, so that the engine can read its own values with one
+    # A back end calls this in place of Tensor.item, so that `guessing` can read its own scalars in the same transfer.
+    read_scalar: Callable[[Tensor], float]
     distances_are_finite: bool  # If so, a back end need not wait to check it.
 
 
 def slices(count: int, step: int) -> list[slice]:
+    """Cut range(count) into slices of `step` items, or of one if `step` is zero. The last may be shorter."""
     step = max(step, 1)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -1,4 +1,4 @@
-"""Lets a caller follow a long Parzen call, which is one walk over chunks."""
+"""Lets a caller follow a long Parzen call, by counting the pairs in the chunks that it has finished."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ _listener: ContextVar[Callable[[int], None] | None] = ContextVar("parzen_progres
 
 @contextmanager
 def reported_to(listener: Callable[[int], None]) -> Iterator[None]:
-    """After each chunk, the listener gets the number of pairs in it."""
+    """Within this context, call the listener after each chunk with the number of pairs in that chunk."""
     token = _listener.set(listener)
     try:
         yield

@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from lapgan_fast.parzen import soundness
-from lapgan_fast.parzen.backend import JobShape, Product, Traits
+from lapgan_fast.parzen.backend import JobShape, MeanAndRadii, Product, Traits
 from lapgan_fast.parzen.jobs import Job, Method, RoundedRows
 from lapgan_fast.parzen.soundness import Rounding
 from lapgan_fast.parzen.terms import Neighbours, Pairs, Partial
 
-# A job holds every difference of its pairs.
-_JOB_QUERIES, _JOB_DIFFERENCES = 64, 2**22
+# A job holds every difference y - x of its pairs in float64, so these bound its memory.
+_JOB_QUERIES = 64
+_JOB_DIFFERENCES = 2**22
 
 
 def traits() -> Traits:
     return Traits(
         only_streams=True,
         integer_speedup=0,
-        reads_wait=False,
+        reads_synchronise=False,
         probes=False,
         least_screened_job=0,
         fit_iterations=1,
@@ -28,6 +29,7 @@ def traits() -> Traits:
 
 
 def rounding(dtype: torch.dtype, dimensions: int) -> Rounding:
+    # The product is in float64, and is then rounded once to `dtype`.
     worst, likely = soundness.chained_rounding(dimensions)
     return Rounding(worst + torch.finfo(dtype).eps, likely + torch.finfo(dtype).eps)
 
@@ -53,9 +55,18 @@ def mix(weight: Tensor, rows: Tensor) -> Tensor:
     return product(weight, None, rows.T).dots
 
 
+def mean_and_radii(rows: Tensor) -> MeanAndRadii:
+    rows = rows.to(torch.float64, copy=True)
+    mean = rows.mean(0)
+    largest_mean = torch.linalg.vector_norm(mean, torch.inf).item()
+    radii = torch.linalg.vector_norm(rows.sub_(mean), dim=1)
+    return MeanAndRadii(mean, largest_mean, radii.tolist())
+
+
 def quantise(rows: Tensor, centre: Tensor) -> RoundedRows:
     centred = rows.double() - centre
-    scale = centred.abs().amax(1, keepdim=True).clamp(min=soundness.FLOAT_UNDERFLOW) / (soundness.BYTE_ZERO - 1)
+    largest = centred.abs().amax(1, keepdim=True).clamp(min=soundness.FLOAT_UNDERFLOW)
+    scale = largest / (soundness.BYTE_ZERO - 1)
     integers = (centred / scale).round()
     rounded = integers * scale
     error = torch.linalg.vector_norm(centred - rounded, dim=1)
@@ -72,16 +83,18 @@ def invert_cholesky(gram: Tensor) -> Tensor:
 
 
 def grouped_distances(x: Tensor, y: Tensor) -> Tensor:
-    return (x.double()[:, None] - y.double().unflatten(0, (len(x), -1))).square().sum(2)
+    groups = y.double().unflatten(0, (len(x), -1))
+    return (x.double()[:, None] - groups).square().sum(2)
 
 
 def weighted_displacement(x: Tensor, y: Tensor, i: Tensor, starts: Tensor, j: Tensor, weight: Tensor) -> Tensor:
-    differences = y[j].double() - x[i.repeat_interleave(starts.diff())].double()
+    query_of_pair = i.repeat_interleave(starts.diff())
+    differences = y[j].double() - x[query_of_pair].double()
     return torch.segment_reduce(weight[:, None] * differences, "sum", offsets=starts)
 
 
 def words_of(y: Tensor) -> Tensor:
-    """The bits of rows [N, D], as integers of at most 32 bits."""
+    """View the bits of rows [N, D] as integers of at most 32 bits."""
     return y.view({1: torch.uint8, 2: torch.int16}.get(y.element_size(), torch.int32))
 
 
@@ -91,8 +104,9 @@ def checksums(y: Tensor, keys: Tensor) -> Tensor:
 
 
 def _all_pairs(job: Job) -> tuple[Tensor, Tensor, Tensor]:
-    """Indices [M, 1] and [1, N], and squared distances [M, N] that are infinite for pairs left out."""
-    i, j = (torch.arange(len(rows), device=rows.device) for rows in (job.x, job.y))
+    """Return indices [M, 1] and [1, N], and squared distances [M, N] that are infinite for pairs left out."""
+    i = torch.arange(len(job.x), device=job.x.device)
+    j = torch.arange(len(job.y), device=job.y.device)
     distance = (job.x.double()[:, None] - job.y.double()).square().sum(2)
     if not distance.isfinite().all():
         raise FloatingPointError
@@ -104,7 +118,9 @@ def _all_pairs(job: Job) -> tuple[Tensor, Tensor, Tensor]:
 def sums(job: Job, most_pairs: int) -> tuple[Partial, Pairs | None]:
     terms = job.terms.of_pairs(*_all_pairs(job))
     peak = terms.amax(2)
-    return Partial(peak, (terms - peak.nan_to_num(neginf=0)[..., None]).exp().sum(2)), None
+    finite_peak = peak.nan_to_num(neginf=0)  # A query with no terms gets a total of zero, and not NaN.
+    total = (terms - finite_peak[..., None]).exp().sum(2)
+    return Partial(peak, total), None
 
 
 def neighbours(job: Job, k: int) -> Neighbours:

@@ -101,7 +101,7 @@ def parzen_calls(monkeypatch):
     for dtype in (torch.uint8, torch.float16, torch.float32):
         gpu.checksums(torch.ones(9, 256, dtype=dtype), torch.ones(256, dtype=torch.int32))
     of_rows = {"checksums", "split", "product", "refine", "refine_candidates", "weighted_displacement", "in_float16"}
-    return of_rows | {"screen", "byte_screen", "dense", "fold", "count", "expand", "fold_listed"}
+    return of_rows | {"screen", "byte_screen", "dense", "sum_tile", "count", "expand", "sum_listed"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

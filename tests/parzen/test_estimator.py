@@ -26,7 +26,7 @@ def test_every_source_of_samples_gives_the_same_bits(tmp_path):
 def test_samples_are_read_in_the_order_of_their_memory():
     x, y = (rows.unflatten(1, (4, 2, 32)).requires_grad_() for rows in truth.draw("smooth", 20, 1600, 256))
     parzen = lf.Parzen(y.contiguous(memory_format=torch.channels_last))
-    assert parzen._sample_set().values.data_ptr() == parzen.samples.data_ptr()
+    assert parzen._mixture.sample_set().values.data_ptr() == parzen.samples.data_ptr()
     truth.assert_within_contract(values := parzen.log_prob(x, 0.9), x, y, 0.9)
     assert_close(parzen.mean(x, 0.9).flatten(1), truth.mean(x, y.flatten(1), 0.9).float(), atol=1e-3, rtol=0)
     expected = torch.autograd.grad(truth.log_prob(x, y, 0.9).sum(), [x, y])

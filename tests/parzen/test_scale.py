@@ -57,6 +57,11 @@ def test_a_loaded_parzen_is_already_prepared(saved, monkeypatch):
         truth.assert_within_contract(other.log_prob(x, 0.3), x, parzen.samples, 0.3)
 
 
+def test_a_saved_file_has_the_permissions_of_any_new_file(saved, tmp_path):
+    (tmp_path / "ordinary").touch()
+    assert saved[2].stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
 def test_codes_are_made_again_for_a_back_end_that_rounds_more(saved):
     assert storage.load(saved[2], torch.device("cpu"), backend_for("", torch.device("cpu"))).prepared is not None
     assert storage.load(saved[2], torch.device("cpu"), pytest.importorskip("lapgan_fast.parzen.gpu")).prepared is None
