@@ -1,16 +1,23 @@
-"""The native core. Addresses are integers, and most calls do not check them: lapgan_fast validates first."""
+"""The types of the native core. The comments name the C++ source that describes each group.
+
+Memory is passed as integer addresses. Most calls do not check them, because lapgan_fast validates its inputs first.
+"""
 
 from collections.abc import Sequence
 
+# csrc/runtime.h. A level here is a position in the list of instruction sets.
 def instruction_sets() -> list[str]: ...
 def current_level() -> int: ...
 def set_level(level: int, /) -> None: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
+
+# csrc/scores/histograms.cpp
 def count_values(
     values: int, origins: int, counts: int, rows: int, columns: int, bins: int, sign: int, threads: int, /
 ) -> None: ...
 def take_areas(counts: int, areas: int, rows: int, bins: int, threads: int, /) -> None: ...
 
+# csrc/pyramid: the pyramids' loops on the CPU.
 class Table:
     def __init__(self, inputs: int, outputs: int, width: int, first: int, length: int, weights: int, /) -> None: ...
 
@@ -56,6 +63,7 @@ class Plan:
     def __init__(self, layout: Layout, steps: list[Step], /) -> None: ...
     def run(self, addresses: list[int], gains: int, losses: int, threads: int, /) -> None: ...
 
+# csrc/cuda: the pyramids' CUDA kernel, and its body on host threads for tests.
 MOST_SHARED_BYTES: int
 MOST_STAGE_SLOTS: int
 MOST_STAGE_STEPS: int
@@ -111,7 +119,7 @@ class _Cuda:
 cuda: _Cuda  # only in a build with nvcc
 
 class parzen:
-    """A submodule. Unlike the rest, it checks the type and the shape of every array."""
+    """A submodule, from csrc/parzen. Unlike the rest, it checks the type and the shape of every array."""
 
     BYTE_ZERO: int
     FLOAT_MARGIN: float
@@ -186,6 +194,7 @@ class parzen:
     @staticmethod
     def checksums(y: Array, keys: Array, out: Array, threads: int, /) -> None: ...
 
+# csrc/nets: the default nets' layers on the CPU.
 class Stage:
     def __init__(
         self,

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import lapgan_fast as lf
 from lapgan_fast import backends
-from lapgan_fast.parzen import cpu, index, tuning
+from lapgan_fast.parzen import cpu, index, reference, tuning
 from lapgan_fast.parzen.backend import JobShape
 from lapgan_fast.parzen.bounds import ByteProjectionBound, QuantisationBound
 from lapgan_fast.parzen.engine import Call
@@ -91,14 +91,15 @@ def test_narrow_types(method, dtype):
     assert_close(lf.nearest(x, y)[0][:, 0], truth.distances(x, y).amin(1), rtol=1e-14, atol=0)
 
 
-def test_many_chunks_give_the_same_answer(method, backend, monkeypatch):
+def test_many_chunks_give_the_same_answer(method, slow_backend, monkeypatch):
     x, y = truth.draw("smooth", 21, 130, 7)
     monkeypatch.setattr(Call, "job_shape", lambda _: JobShape(16, 50))
     monkeypatch.setattr(tuning, "MOST_KEPT_CODE_BYTES", 50 * (256 if method.name == "PROJECTED" else 7))
     sigma, log_weights = torch.rand(1, 130) + 0.3, torch.randn(130)
     truth.assert_within_contract(lf.parzen_log_prob(x, y, sigma, log_weights=log_weights), x, y, sigma, log_weights)
     assert torch.equal(lf.nearest(x, y, 60)[1], truth.distances(x, y).argsort()[:, :60])
-    left_out = truth.terms(y, y, 0.5)[0].fill_diagonal_(-torch.inf).logsumexp(1) + np.log(130 / 129)
+    y = y[:55] if slow_backend else y  # That is still four chunks of queries by two of samples.
+    left_out = truth.terms(y, y, 0.5)[0].fill_diagonal_(-torch.inf).logsumexp(1) + np.log(len(y) / (len(y) - 1))
     assert_close(lf.Parzen(y).leave_one_out(0.5), left_out, atol=1e-4, rtol=0)
 
 
@@ -133,6 +134,17 @@ def test_the_product_on_awkward_shapes(backend):
         out, norms = cpu.product(left, centre, right)
         assert_close(out.double(), (left - centre).double() @ right.double().T, atol=3e-5, rtol=0)
         assert_close(norms, (left - centre).double().square().sum(1), atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8], ids=str)
+def test_the_core_measures_rows_as_torch_does(backend, dtype):
+    for count, dimensions in [(1, 1), (9, 3), (64, 1100)]:
+        rows = (200 * torch.rand(2 * count, dimensions)).to(dtype)[::2]
+        assert_close(tuple(cpu.mean_and_radii(rows)), tuple(reference.mean_and_radii(rows)), atol=0, rtol=1e-13)
+    if dtype.is_floating_point:
+        rows[5, 7] = torch.nan
+        assert np.isnan(cpu.mean_and_radii(rows).largest_mean)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])

@@ -48,6 +48,21 @@ def test_it_chooses_well(kind, shape, sigma, expected, speedup, monkeypatch):
     assert [choice.method for choice in choices] == [expected, expected]
 
 
+def test_a_small_job_of_few_dimensions_needs_no_statistics(monkeypatch):
+    x, y = (rows.requires_grad_() for rows in truth.draw("offset", 50, 200, 2))
+    choices = recorded(monkeypatch)
+    values = lf.parzen_log_prob(x, y, 0.3)
+    assert choices == [(Method.DIRECT, None, None)]
+    truth.assert_within_contract(values, x, y, 0.3)
+    found, expected = (torch.autograd.grad(v.sum(), [x, y]) for v in (values, truth.log_prob(x, y, 0.3)))
+    assert_close(found, expected, atol=1e-4, rtol=0)
+    for bad in (torch.nan, torch.inf):
+        y.data[33, 1] = bad
+        for call in (lambda: lf.parzen_log_prob(x, y, 0.3), lambda: lf.nearest(x, y)):
+            with pytest.raises(ValueError, match=r"samples\[33\]"):
+                call()
+
+
 def test_one_call_projects_long_rows_as_integers(speedup, monkeypatch):
     (x, y), choices = truth.draw("smooth", 3000, 8000, 2048), recorded(monkeypatch)
     truth.assert_within_contract(lf.parzen_log_prob(x, y, 0.3)[-8:], x[-8:], y, 0.3)
