@@ -136,7 +136,7 @@ def image_score(op: str, size: str) -> Jobs:
     if op == "FeatureNetwork":
         network, few = lf.FeatureNetwork(), images(counted(size, 1, 2), 0, 299)
         return {"ours": lambda: network(few), "floor: the network": lambda: network.model(few)}
-    refiner, coarse = lf.load().level(0), lf.pyr_down(images(1000, 2, 32), filter="linear")
+    refiner, coarse = lf.load().level_model(0), lf.pyr_down(images(1000, 2, 32), filter="linear")
     test = x[: counted(size, 2, 4)]
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from race import Job
 
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.loader import load_data
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 
 SIDE = 64
 # name: pictures, their width and height, and their suffix
@@ -62,7 +62,7 @@ def test_folder(compare: Any, benchmark: Any, name: str, tmp_path: Path, monkeyp
     monkeypatch.setenv("LAPGAN_CACHE", str(tmp_path / "cache"))
 
     def cached() -> Any:
-        return load_data(root, Wanted((SIDE, SIDE)), Hints())
+        return load_data(root, ImageFormat((SIDE, SIDE)), Hints())
 
     def ours() -> Any:
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)

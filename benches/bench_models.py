@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import lapgan_fast as lf
 from lapgan_fast import runs, terminal
 from lapgan_fast.config import Config
+from lapgan_fast.level_model import Level
 from lapgan_fast.nets.precision import uses_bfloat16
 from lapgan_fast.training import schedule
 from lapgan_fast.training.loop import Budget, LevelLoop, Options
@@ -37,13 +38,15 @@ TRAINING = {
 
 def our_steps(config: Config, steps: int) -> Job:
     """Through the trainer's own scheduler, with the log but without checkpoints."""
-    levels, folder = peers.level_trainers(config), tempfile.TemporaryDirectory()
-    allotment = schedule.allot(config, range(len(levels)), levels[0].device, torch.get_num_threads())
+    trainers = peers.level_trainers(config)
+    folder = tempfile.TemporaryDirectory()
+    allotment = schedule.allot(config, range(len(trainers)), trainers[0].device, torch.get_num_threads())
     options = Options(checkpoint_seconds=math.inf, tensorboard=False)
 
     def run() -> None:
         budget = Budget(steps=steps)
-        loops = [LevelLoop(runs.Run(folder.name), level, level.batches.images, budget, options) for level in levels]
+        run_folder = runs.Run(folder.name)
+        loops = [LevelLoop(run_folder, trainer, trainer.batches.images, budget, options) for trainer in trainers]
         with (
             mock.patch.object(LevelLoop, "_checkpoint"),
             mock.patch.object(terminal, "note"),
@@ -56,7 +59,7 @@ def our_steps(config: Config, steps: int) -> Job:
 
 def peer_steps(config: Config, steps: int, tuned: bool) -> Job:
     """The levels in turn, each with all threads."""
-    loops = [peers.Trainer(level, tuned) for level in peers.level_trainers(config)]
+    loops = [peers.Trainer(trainer, tuned) for trainer in peers.level_trainers(config)]
     return lambda: [loop.step() for loop in loops for _ in range(steps)]
 
 
@@ -96,16 +99,20 @@ def training_rivals(config: Config, steps: int, tuned: bool = True) -> dict[str,
     return jobs | ({"tuned": peer_steps(config, steps, tuned=True)} if tuned else {})
 
 
+def untrained(config: Config) -> lf.Cascade:
+    return lf.Cascade(config, [Level(config, level) for level in range(len(config.levels))])
+
+
 def sampling_rivals(config: Config, count: int, tuned: bool = True) -> dict[str, Job]:
-    cascade = lf.Cascade(config, [runs.Level(config, i) for i in range(len(config.levels))]).to(runs.default_device())
+    cascade = untrained(config).to(runs.default_device())
     return {"ours": lambda: cascade.sample(count)} | peers.sampling_jobs(cascade, count, tuned=tuned)
 
 
 def matrix_products(config: Config, count: int) -> Job:
     """As many operations as the nets take for `count` samples, in large products of the type that we sample in."""
-    cascade = lf.Cascade(config, [runs.Level(config, index) for index in range(len(config.levels))])
+    cascade = untrained(config)
     with FlopCounterMode(display=False) as counter:
-        cascade([level.noise(1) for level in cascade.levels], torch.zeros(1, dtype=torch.int64))
+        cascade([level_model.noise(1) for level_model in cascade.levels], torch.zeros(1, dtype=torch.int64))
     operations = counter.get_total_flops() * count
     products = round(operations / (2 * PRODUCT_SIDE**3))
     square = torch.rand(PRODUCT_SIDE, PRODUCT_SIDE)

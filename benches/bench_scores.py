@@ -49,8 +49,9 @@ def test_feature_likelihood(compare: Any, benchmark: Any, name: str) -> None:
     (test, others), count = real_data.embeddings("dinov2"), SETS[name][1]
     sets = others[:count], others[-count:], test[:count]
     compiled = torch.compile(plain["mixture"], dynamic=False)
-    for side in (count, count // 2):  # Compiling is not timed.
-        compiled(torch.rand(side, side), torch.zeros(side, requires_grad=True), test.shape[1]).sum().backward()
+    centres = count // 2
+    for points in (count, count - centres):  # Compiling is not timed.
+        compiled(torch.rand(points, centres), torch.zeros(centres, requires_grad=True), test.shape[1]).sum().backward()
     jobs = {
         "ours": lambda: lf.feature_likelihood(*sets),
         "torch": lambda: plain["feature_likelihood"](*sets),

@@ -34,7 +34,7 @@ def configured(preset: str, side: int = 32, **settings: Any) -> Config:
 def level_trainers(config: Config) -> list[LevelTrainer]:
     pixels = np.random.default_rng(0).integers(0, 256, (10_000, *config.size, 3), dtype=np.uint8)
     store = Store(Images(pixels, np.arange(len(pixels)) % 10), runs.default_device())
-    return [LevelTrainer(config, index, store, RankGroup()) for index in range(len(config.levels))]
+    return [LevelTrainer(config, level, store, RankGroup()) for level in range(len(config.levels))]
 
 
 class Style:
@@ -75,8 +75,8 @@ class Style:
             yield
 
 
-def enlarged(coarse: Tensor, config: Config, index: int) -> Tensor:
-    return interpolate(coarse, config.level_sizes[index], mode="bilinear", align_corners=config.filter == "lapgan")
+def enlarged(coarse: Tensor, config: Config, level: int) -> Tensor:
+    return interpolate(coarse, config.level_sizes[level], mode="bilinear", align_corners=config.filter == "lapgan")
 
 
 class Crops(Dataset):
@@ -106,10 +106,10 @@ class Trainer:
         self.trainer, settings = trainer, trainer.settings
         self.style = Style(tuned, compiled, trainer.device)
         self.generator, self.discriminator = (
-            self.style.net(trainer.level.generator),
+            self.style.net(trainer.level_model.generator),
             self.style.net(trainer.discriminator),
         )
-        self.average = copy.deepcopy(trainer.level.generator).requires_grad_(False)
+        self.average = copy.deepcopy(trainer.level_model.generator).requires_grad_(False)
         options: dict[str, Any] = {"lr": settings.learning_rate, "fused": tuned or None}
         kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.SGD
         options |= {"betas": settings.betas} if settings.optimizer == "adam" else {"momentum": 0.5, "dampening": 0.5}
@@ -122,17 +122,17 @@ class Trainer:
             self.batches = loader.dataset.batches_on(trainer.device, settings.batch_size)
 
     def batch(self) -> list[Any]:
-        level, config, index = self.trainer.level, self.trainer.config, self.trainer.index
+        level_model, config, level = self.trainer.level_model, self.trainer.config, self.trainer.level
         images, labels = (tensor.to(self.trainer.device) for tensor in next(self.batches))
-        for size in config.sizes[:index]:
+        for size in config.sizes[:level]:
             images = interpolate(images, size, mode="area")
-        if level.spec.coarsest:
-            return [level.standardised(images), None, labels]
-        low = enlarged(interpolate(images, config.sizes[index], mode="area"), config, index)
-        return [level.standardised(images), level.standardised(low), labels]
+        if level_model.spec.coarsest:
+            return [level_model.standardised(images), None, labels]
+        low = enlarged(interpolate(images, config.sizes[level], mode="area"), config, level)
+        return [level_model.standardised(images), level_model.standardised(low), labels]
 
     def generated(self, real: Tensor, low: Tensor | None, labels: Tensor) -> Tensor:
-        band = self.style.run(self.generator, self.trainer.level.noise(len(real)), low, labels)
+        band = self.style.run(self.generator, self.trainer.level_model.noise(len(real)), low, labels)
         return band if low is None else low + band
 
     def update(self, which: int, loss: Tensor) -> None:
@@ -174,7 +174,7 @@ class Trainer:
 class Sampler:
     def __init__(self, cascade: Cascade, tuned: bool, compiled: bool) -> None:
         self.cascade, self.style = cascade, Style(tuned, compiled, cascade.device)
-        self.generators = [self.style.net(level.generator).eval() for level in cascade.levels]
+        self.generators = [self.style.net(level_model.generator).eval() for level_model in cascade.levels]
 
     @torch.no_grad()
     def sample(self, count: int, coarse: Tensor | None = None) -> Tensor:
@@ -186,11 +186,11 @@ class Sampler:
                 size = min(cascade.block, count - start)
                 labels = torch.randint(len(cascade.classes), (size,), device=cascade.device)
                 images = None if coarse is None else coarse[start : start + size]
-                for index, level in reversed(levels):
-                    low = None if images is None else enlarged(images, cascade.config, index)
-                    given = None if low is None else level.standardised(low)
-                    band = self.style.run(self.generators[index], level.noise(size), given, labels)
-                    images = (level.mean if low is None else low) + band * level.deviation
+                for level, level_model in reversed(levels):
+                    low = None if images is None else enlarged(images, cascade.config, level)
+                    given = None if low is None else level_model.standardised(low)
+                    band = self.style.run(self.generators[level], level_model.noise(size), given, labels)
+                    images = (level_model.mean if low is None else low) + band * level_model.deviation
                 blocks.append(images.clamp(0, 1))  # type: ignore[union-attr]
         return torch.cat(blocks)
 

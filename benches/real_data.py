@@ -10,7 +10,7 @@ from torch import Tensor
 import lapgan_fast as lf
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.loader import load_data
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 
 SPLITS = ("test", "train")
 # name: the weights, the side at which they see an image, and the training images to encode. The sides are below the
@@ -54,7 +54,7 @@ def generated() -> tuple[Tensor, Tensor]:
 
 def photos() -> tuple[Tensor, Tensor]:
     """64x64 crops, a grid of 25 from each photo at 96x96: 10,000 of held-out photos and 50,000 of others."""
-    data = load_data(location("LAPGAN_PHOTOS"), Wanted((96, 96), 3), Hints())
+    data = load_data(location("LAPGAN_PHOTOS"), ImageFormat((96, 96), 3), Hints())
     test, train = (images.spread(count).tensor() for images, count in [(data.test, 400), (data.train, 2000)])
     return tuple(x.unfold(2, 64, 8).unfold(3, 64, 8).movedim(1, -1).reshape(-1, 64 * 64 * 3) for x in (test, train))
 

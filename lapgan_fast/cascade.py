@@ -11,7 +11,6 @@ from lapgan_fast.config import Config
 from lapgan_fast.data.images import centre_crop
 from lapgan_fast.level_model import Level, LevelSampler
 from lapgan_fast.noise import NoiseBatch, checked_seed, largest_block, noise_batches
-from lapgan_fast.noise import derived_seed as derived_seed
 from lapgan_fast.pixels import unit_images
 from lapgan_fast.pyramid.ops import gaussian_pyramid
 
@@ -68,8 +67,6 @@ class Cascade(nn.Module):
     def level_model(self, level: int) -> Level:
         """Return the module of one level, where 0 is the finest."""
         return self.levels[level]  # type: ignore[return-value]
-
-    level = level_model
 
     def pyramid(self, images: Tensor) -> list[Tensor]:
         """Reduce real images to the size of each level, with the filter that training used.

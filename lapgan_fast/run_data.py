@@ -16,8 +16,8 @@ from lapgan_fast.data import loader, splits
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.images import Images
 from lapgan_fast.data.manifest import Manifest
-from lapgan_fast.data.sources import Wanted
-from lapgan_fast.data.splits import NO_HASHES, Data, Found
+from lapgan_fast.data.sources import ImageFormat
+from lapgan_fast.data.splits import NO_HASHES, Data, Splits
 from lapgan_fast.runs import Run
 
 
@@ -59,7 +59,7 @@ def _training_images_without_manifest(source: Images, held_out_splits: int) -> I
     return source.subset(np.sort(splits.fixed_shuffle(len(source))[held_out:]))
 
 
-def _missing_splits(found: Found) -> int:
+def _missing_splits(found: Splits) -> int:
     """Return how many of the validation and test splits have to be held out from the training images."""
     return len(("train", "validation", "test")) - len(found.in_use())
 
@@ -69,7 +69,7 @@ def _learnt_hashes(old: Manifest, new: Manifest) -> np.ndarray:
     return np.concatenate([old.trained_on, old.edited_since(new)])
 
 
-def _split_around(found: Found, trained_on: np.ndarray, complete: bool) -> tuple[Data, Manifest]:
+def _split_around(found: Splits, trained_on: np.ndarray, complete: bool) -> tuple[Data, Manifest]:
     """Split the data without holding out any image of `trained_on`, and make the manifest that remembers them."""
     data = Data.split(found, trained_on)
     return data, Manifest.of(found, np.concatenate([trained_on, data.train.hashes]), complete)
@@ -85,13 +85,13 @@ def _has_fingerprint_of(config: Config, images: Images) -> bool:
     return labels.bincount(minlength=len(config.classes)).tolist() == list(config.class_counts)
 
 
-def _manifest(run: Run, config: Config, found: Found) -> Manifest | None:
+def _manifest(run: Run, config: Config, found: Splits) -> Manifest | None:
     """Return the run's manifest. If it has none, make one if the fingerprint in run.json shows this to be its data."""
     if run.manifest.exists():
         return Manifest.load(run.manifest)
-    if "train" not in found.splits:
+    if "train" not in found.by_name:
         return None
-    images = _training_images_without_manifest(found.splits["train"], _missing_splits(found))
+    images = _training_images_without_manifest(found.by_name["train"], _missing_splits(found))
     if not _has_fingerprint_of(config, images):
         images = Data.split(found).train  # A newer run may have lost its manifest, as an exported one has.
         if not _has_fingerprint_of(config, images):
@@ -99,15 +99,15 @@ def _manifest(run: Run, config: Config, found: Found) -> Manifest | None:
     return Manifest.of(found, images.hashes)
 
 
-def for_new_run(found: Found) -> tuple[Data, Manifest]:
+def for_new_run(found: Splits) -> tuple[Data, Manifest]:
     """Return the splits of a new run, and the manifest to store."""
     data = Data.split(found)
     return data, Manifest.of(found, data.train.hashes)
 
 
-def for_child_of(parent: Run, config: Config, found: Found, source: str | None) -> tuple[Data, Manifest]:
+def for_child_of(parent: Run, config: Config, found: Splits, source: str | None) -> tuple[Data, Manifest]:
     """As `for_new_run`. The parent's weights have learnt from its images, so none of those is held out."""
-    old = _manifest(parent, config, found) if "train" in found.splits else None
+    old = _manifest(parent, config, found) if "train" in found.by_name else None
     if old is None:
         return for_new_run(found)
     new = Manifest.of(found, NO_HASHES)
@@ -117,15 +117,15 @@ def for_child_of(parent: Run, config: Config, found: Found, source: str | None) 
     return _split_around(found, trained_on, old.complete)
 
 
-def for_resuming(run: Run, config: Config, found: Found, accept_changes: bool) -> tuple[Data, Manifest]:
+def for_resuming(run: Run, config: Config, found: Splits, accept_changes: bool) -> tuple[Data, Manifest]:
     """Return the splits, with all that the run has learnt from kept in training, and the manifest to store."""
-    if "train" not in found.splits:
+    if "train" not in found.by_name:
         return for_new_run(found)  # This raises the error that names the missing split.
     old = _manifest(run, config, found)
     new = Manifest.of(found, NO_HASHES)
     if old is None:
         changes = "it is not the same, or this version reads it differently, as the changelog lists"
-        assumed = _training_images_without_manifest(found.splits["train"], _missing_splits(found))
+        assumed = _training_images_without_manifest(found.by_name["train"], _missing_splits(found))
         trained_on = assumed.hashes
         complete = len(assumed) == config.training_images
     else:
@@ -147,7 +147,7 @@ def for_evaluation(folders: Sequence[Any], configs: Sequence[Config], given: Any
         shapes = ", ".join(f"{config.channels}x{config.size[0]}x{config.size[1]}" for config in configs)
         raise ValueError(f"runs can be compared only on images of one shape, not {shapes}")
     source, hints = source_of(Run(folders[0]), given, hints)
-    found = loader.find_splits(source, Wanted(first.size, first.channels), hints, first.conditional)
+    found = loader.find_splits(source, ImageFormat(first.size, first.channels), hints, first.conditional)
     trained_on = [_learnt_by(Run(folder), config, found) for folder, config in zip(folders, configs)]
     data = Data.split(found, np.concatenate(trained_on))
     loader.report(source, data)
@@ -156,7 +156,7 @@ def for_evaluation(folders: Sequence[Any], configs: Sequence[Config], given: Any
     return data
 
 
-def _learnt_by(run: Run, config: Config, found: Found) -> np.ndarray:
+def _learnt_by(run: Run, config: Config, found: Splits) -> np.ndarray:
     """Return the hashes of the images that a run has learnt from, as far as they could be among the held-out ones."""
     own = found.in_use()
     if "train" not in own:

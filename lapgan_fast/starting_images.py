@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from lapgan_fast import terminal
-from lapgan_fast.cascade import Cascade, Labels
+from lapgan_fast.cascade import Cascade
+from lapgan_fast.class_labels import Labels
 from lapgan_fast.config import Config
 from lapgan_fast.data import loader
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.images import UNLABELLED, Images, Size, size_text
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 from lapgan_fast.image_output import padded_numbers
 from lapgan_fast.pyramid.ops import gaussian_pyramid
 
@@ -49,8 +50,8 @@ def read(config: Config, source: Path, hints: Hints, most: int | None, start: Si
         raise ValueError("this model has one level, so there is nothing to refine")
     if start is not None and start not in coarser_sizes:
         raise ValueError(f"`start=` must be one of {', '.join(map(size_text, coarser_sizes))}, not {size_text(start)}")
-    wanted = Wanted(config.size, config.channels, keep=coarser_sizes, with_details=True)
-    images, source_classes = loader.load_with_classes(source, wanted, hints, prefer="test")
+    image_format = ImageFormat(config.size, config.channels, keep=coarser_sizes, with_details=True)
+    images, source_classes = loader.load_with_classes(source, image_format, hints, prefer="test")
     images = images.subset(np.arange(len(images))[:most])
 
     given = StartingImages(

@@ -10,7 +10,7 @@ import torch
 from lapgan_fast import files, image_output, outputs, runs, terminal
 from lapgan_fast.data import loader
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 from lapgan_fast.evaluation import comparison, report
 from lapgan_fast.evaluation.explanation import explain
 from lapgan_fast.evaluation.report import Gallery, Part, Table
@@ -56,7 +56,7 @@ def paper(
     report_file = out / "report.html"
     for file in (scores_file, report_file):
         outputs.check(file, inputs=[data, config])
-    if not loader.find_splits(data, Wanted((_SIDE, _SIDE)), Hints(), labelled=True).classes:
+    if not loader.find_splits(data, ImageFormat((_SIDE, _SIDE)), Hints(), labelled=True).classes:
         raise ValueError(f"two of the four models need classes, and {data} has none")
 
     if minutes is None and steps is None:

@@ -18,7 +18,7 @@ from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.features import find_features, preferred_split
 from lapgan_fast.data.images import Images, PixelRange, Size, spread_indices
 from lapgan_fast.data.loader import load_images
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 from lapgan_fast.evaluation.likelihood import Likelihood
 from lapgan_fast.parzen import inputs, progress
 from lapgan_fast.parzen.estimator import Parzen
@@ -139,8 +139,10 @@ def _load(paths: dict[str, str], size: Size | None, hints: dict[str, Hints]) -> 
         by_role = _feature_rows(paths, features, size, hints)
         shapes = {role: str(rows.shape[2]) for role, rows in by_role.items()}
     else:
-        wanted = Wanted(size, exact=True)
-        by_role = {role: load_images(paths[role], wanted, hints[role], prefer=_SPLIT_OF_ROLE[role]) for role in paths}
+        image_format = ImageFormat(size, exact=True)
+        by_role = {
+            role: load_images(paths[role], image_format, hints[role], prefer=_SPLIT_OF_ROLE[role]) for role in paths
+        }
         shapes = {role: "x".join(map(str, rows.shape)) for role, rows in by_role.items()}
     for role, shape in shapes.items():
         if shape != shapes["samples"]:
@@ -157,7 +159,7 @@ def _feature_rows(
     """Return the rows of each role, given the splits of those roles that turned out to hold `features`."""
     for role, path in paths.items():
         if role not in features:
-            load_images(path, Wanted(size), hints["queries"])  # If the file holds no images either, this says why.
+            load_images(path, ImageFormat(size), hints["queries"])  # If the file holds no images either, this says why.
             feature_path = paths[next(iter(features))]
             raise ValueError(f"{feature_path} holds features, but {path} holds images")
     if size or any(hint.layout or hint.pixel_range for hint in hints.values()):

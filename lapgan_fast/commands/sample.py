@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lapgan_fast import image_output, outputs, runs, starting_images, terminal
-from lapgan_fast.cascade import Cascade, Labels
+from lapgan_fast.cascade import Cascade
+from lapgan_fast.class_labels import Labels
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.images import Images, PixelRange, Size
 

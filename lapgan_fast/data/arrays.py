@@ -10,7 +10,7 @@ import torch
 
 from lapgan_fast.data.images import Images, PixelRange
 from lapgan_fast.data.labels import number_labels
-from lapgan_fast.data.splits import Found
+from lapgan_fast.data.splits import Splits
 
 # The permutation that brings each layout to [N, H, W, C]. So its last entry is the axis of the channels.
 LAYOUTS = {"NHWC": (0, 1, 2, 3), "NCHW": (0, 2, 3, 1)}
@@ -102,7 +102,7 @@ def find_pixel_range(array: np.ndarray, hints: Hints, name: str, is_whole_set: b
     )
 
 
-def from_arrays(splits: dict[str, tuple[Any, Any]], hints: Hints, name: str) -> Found:
+def from_arrays(splits: dict[str, tuple[Any, Any]], hints: Hints, name: str) -> Splits:
     """Return the splits, without copying, given each one's images and its labels or None."""
     images = {}
     labels = {}
@@ -114,10 +114,10 @@ def from_arrays(splits: dict[str, tuple[Any, Any]], hints: Hints, name: str) -> 
             labels[split] = as_numpy(split_labels)
         images[split] = Images(pixels, range=find_pixel_range(pixels, hints, name))
     positions, classes = number_labels(labels)
-    return Found({split: replace(images[split], labels=positions.get(split)) for split in images}, classes)
+    return Splits({split: replace(images[split], labels=positions.get(split)) for split in images}, classes)
 
 
-def from_file(path: Path, hints: Hints) -> Found:
+def from_file(path: Path, hints: Hints) -> Splits:
     """Return the splits of a .npy, which stays on disk, or of a .npz, which is read into memory."""
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)

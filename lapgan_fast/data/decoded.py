@@ -29,8 +29,8 @@ from lapgan_fast import cache, files, limits, terminal
 from lapgan_fast.data import sources
 from lapgan_fast.data.images import Images, Size, image_hash, size_text
 from lapgan_fast.data.pictures import UnreadableError
-from lapgan_fast.data.sources import NativeShape, Source, Split, Wanted
-from lapgan_fast.data.splits import Found
+from lapgan_fast.data.sources import ImageFormat, NativeShape, Source, Split
+from lapgan_fast.data.splits import Splits
 
 CACHE_FORMAT = 2
 # A source keeps the entry that it is trained on and one more, so that trying many sizes does not fill the disk.
@@ -41,18 +41,20 @@ _MOST_NAMED_PICTURES = 200
 _DAMAGE_ERRORS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
-def decode_once(source: Source, wanted: Wanted) -> Found:
+def decode_once(source: Source, image_format: ImageFormat) -> Splits:
     """Decode a source that has no files to tell whether it changed. The memory map outlives its temporary folder."""
-    size, channels = wanted.resolve(lambda: sources.native_shape(source))
+    size, channels = image_format.resolve(lambda: sources.native_shape(source))
     with _scratch_folder() as folder:
         _write_entry(source, size, channels, folder)
         found = _open_entry(folder)
-    if wanted.with_details:
+    if image_format.with_details:
         found = _with_source_sizes(found, sources.picture_sizes(source, fallback=size))
     return found
 
 
-def decode_cached(read: Callable[[], Source], wanted: Wanted, root: Path, watched: list[Path], options: Any) -> Found:
+def decode_cached(
+    read: Callable[[], Source], image_format: ImageFormat, root: Path, watched: list[Path], options: Any
+) -> Splits:
     """Return the decoded images of the source at `root`, from the cache if they are there.
 
     `read` opens the source, and is called only if it is needed. The images are decoded again if one of the `watched`
@@ -67,7 +69,7 @@ def decode_cached(read: Callable[[], Source], wanted: Wanted, root: Path, watche
     # all sources share 256 of them.
     with FileLock(cache_folder / f"{source_key[:2]}.lock"):
         shape_file = cache_folder / f"{source_key}-{version_key}.json"
-        size, channels = wanted.resolve(lambda: _cached_native_shape(shape_file, read))
+        size, channels = image_format.resolve(lambda: _cached_native_shape(shape_file, read))
         entry = cache_folder / f"{source_key}-{version_key}-{channels}x{size_text(size)}"
         found = None
         with suppress(*_DAMAGE_ERRORS):
@@ -80,7 +82,7 @@ def decode_cached(read: Callable[[], Source], wanted: Wanted, root: Path, watche
                 found = _open_entry(folder)
                 folder.rename(entry)
             cache.trim(keep=entry)
-        if wanted.with_details:
+        if image_format.with_details:
             found = _with_source_sizes(found, _cached_picture_sizes(entry / "sizes.npz", read, size))
         cache.mark_used(entry)
     return found
@@ -124,7 +126,7 @@ def _write_pixels(split: Split, size: Size, channels: int, path: Path, unreadabl
     return np.array(hashes, np.uint64)
 
 
-def _open_entry(folder: Path) -> Found:
+def _open_entry(folder: Path) -> Splits:
     """Map an entry's images into memory. Splits with no images are left out."""
     splits = {}
     with np.load(folder / "index.npz", allow_pickle=False) as index:
@@ -137,7 +139,7 @@ def _open_entry(folder: Path) -> Found:
             # Reshaping fails unless the file has exactly the images that the index counts.
             pixels = np.asarray(mapped).reshape(len(hashes), *about["shape"])
             splits[name] = Images(pixels, labels=index.get(f"{name}.labels"), known_hashes=hashes)
-    return Found(splits, about["classes"])
+    return Splits(splits, about["classes"])
 
 
 @contextmanager
@@ -188,9 +190,9 @@ def _cached_picture_sizes(path: Path, read: Callable[[], Source], fallback: Size
     return sizes
 
 
-def _with_source_sizes(found: Found, sizes: dict[str, np.ndarray]) -> Found:
-    splits = {name: replace(images, source_sizes=sizes[name]) for name, images in found.splits.items()}
-    return Found(splits, found.classes)
+def _with_source_sizes(found: Splits, sizes: dict[str, np.ndarray]) -> Splits:
+    splits = {name: replace(images, source_sizes=sizes[name]) for name, images in found.by_name.items()}
+    return Splits(splits, found.classes)
 
 
 def _remove_old_entries(cache_folder: Path, source_key: str) -> None:

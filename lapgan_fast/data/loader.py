@@ -12,8 +12,8 @@ from lapgan_fast import terminal
 from lapgan_fast.data import readers, standard
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.images import UNLABELLED, Images, size_text
-from lapgan_fast.data.sources import MixedSizesError, Wanted
-from lapgan_fast.data.splits import Data, Found
+from lapgan_fast.data.sources import ImageFormat, MixedSizesError
+from lapgan_fast.data.splits import Data, Splits
 
 NAMES = ("digits", *standard.DOWNLOADS)  # of the built-in data sets
 # One colour image with this side takes 50 MB as bytes, so a larger size is more likely a slip than a wish.
@@ -31,39 +31,41 @@ def is_name(source: Any) -> bool:
     return isinstance(source, str) and source in NAMES and not Path(source).exists()
 
 
-def load_data(source: Any, wanted: Wanted, hints: Hints, labelled: bool = True) -> Data:
+def load_data(source: Any, image_format: ImageFormat, hints: Hints, labelled: bool = True) -> Data:
     """Return training, validation and test images. Splits that the source lacks are held out of its training images."""
-    data = Data.split(find_splits(source, wanted, hints, labelled))
+    data = Data.split(find_splits(source, image_format, hints, labelled))
     report(source, data)
     return data
 
 
-def find_splits(source: Any, wanted: Wanted, hints: Hints, labelled: bool) -> Found:
+def find_splits(source: Any, image_format: ImageFormat, hints: Hints, labelled: bool) -> Splits:
     """Return the source's own splits. They have labels only if `labelled` is true and there are several classes."""
-    found = _read(source, readers.Request(wanted, hints, labelled, for_training=True))
-    train = found.splits.get("train")
+    found = _read(source, readers.Request(image_format, hints, labelled, for_training=True))
+    train = found.by_name.get("train")
     if not labelled or train is None or train.labels is None or len(found.classes) < 2:
-        return Found({name: replace(images, labels=None) for name, images in found.splits.items()})
-    splits = {name: _without_missing_labels(images, name) for name, images in found.splits.items()}
-    return Found(splits, found.classes)
+        return Splits({name: replace(images, labels=None) for name, images in found.by_name.items()})
+    splits = {name: _without_missing_labels(images, name) for name, images in found.by_name.items()}
+    return Splits(splits, found.classes)
 
 
-def load_images(source: Any, wanted: Wanted, hints: Hints, prefer: str = "train", insist: bool = False) -> Images:
+def load_images(
+    source: Any, image_format: ImageFormat, hints: Hints, prefer: str = "train", insist: bool = False
+) -> Images:
     """Return the split `prefer` of a source that has several, and all the images of any other.
 
     If we `insist`, a source that lacks that split is an error even if it has only one. Nothing is held out.
     """
-    images, _ = load_with_classes(source, wanted, hints, prefer, insist)
+    images, _ = load_with_classes(source, image_format, hints, prefer, insist)
     return images
 
 
 def load_with_classes(
-    source: Any, wanted: Wanted, hints: Hints, prefer: str, insist: bool = False
+    source: Any, image_format: ImageFormat, hints: Hints, prefer: str, insist: bool = False
 ) -> tuple[Images, list[str]]:
     """Do as `load_images`, and also return the classes that the labels stand for. Subfolders give no labels here."""
-    found = _read(source, readers.Request(wanted, hints, labelled=True, for_training=False))
+    found = _read(source, readers.Request(image_format, hints, labelled=True, for_training=False))
     # A validation split that is asked for by name must not have been turned into the test split.
-    splits = found.splits if insist and prefer in found.splits else found.in_use()
+    splits = found.by_name if insist and prefer in found.by_name else found.in_use()
     if len(splits) == 1 and not insist:
         (images,) = splits.values()
     elif prefer in splits:
@@ -87,9 +89,9 @@ def report(source: Any, data: Data) -> None:
     _say(source, f"{_describe(data.train, total)}; {classes}; {', '.join(counts)}")
 
 
-def _read(source: Any, request: readers.Request) -> Found:
+def _read(source: Any, request: readers.Request) -> Splits:
     """Read a source of any kind, and check what came back."""
-    size = request.wanted.size
+    size = request.image_format.size
     if size and not 1 <= min(size) <= max(size) <= MAX_SIDE:
         raise ValueError(f"size must be between 1 and {MAX_SIDE}, not {size}")
     if is_name(source):
@@ -99,10 +101,10 @@ def _read(source: Any, request: readers.Request) -> Found:
     except MixedSizesError:
         where = f" in {source}" if isinstance(source, (str, os.PathLike)) else ""
         raise ValueError(f"the images{where} have different sizes; give one with `size=`") from None
-    for name, images in found.splits.items():
+    for name, images in found.by_name.items():
         if images.labels is not None and len(images.labels) != len(images.pixels):
             raise ValueError(f"the {name} split has {len(images)} images but {len(images.labels)} labels")
-    if not found.splits:
+    if not found.by_name:
         raise ValueError(f"{source} has no images")
     return found
 

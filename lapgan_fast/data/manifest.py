@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lapgan_fast import files, terminal
-from lapgan_fast.data.splits import NO_HASHES, Found
+from lapgan_fast.data.splits import NO_HASHES, Splits
 
 FORMAT = 1
 # If over this share of the recorded images are found again, bit for bit, the data is the same data with some edits.
@@ -34,9 +34,9 @@ class Manifest:
     complete: bool = True  # False if the run has also learnt from images whose hashes are not known
 
     @staticmethod
-    def of(found: Found, trained_on: np.ndarray, complete: bool = True) -> "Manifest":
+    def of(found: Splits, trained_on: np.ndarray, complete: bool = True) -> "Manifest":
         """Return the manifest of a source's training split."""
-        images = found.splits["train"]
+        images = found.by_name["train"]
         positions = images.label_tensor()
         return Manifest(
             hashes=images.hashes,

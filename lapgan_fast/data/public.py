@@ -9,7 +9,7 @@ from torch import Tensor
 from lapgan_fast import limits
 from lapgan_fast.data import loader
 from lapgan_fast.data.arrays import Hints
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 
 _SPLITS = ("train", "validation", "test")
 
@@ -48,9 +48,9 @@ def load_images(
         raise ValueError(f"channels must be 1 or 3, and dtype a float or uint8, not {channels} and {dtype}")
     if isinstance(size, int):
         size = (size, size)
-    wanted = Wanted(size, channels, exact=True)
+    image_format = ImageFormat(size, channels, exact=True)
     hints = Hints(layout, pixel_range)
-    images = loader.load_images(source, wanted, hints, prefer=split or "train", insist=split is not None)
+    images = loader.load_images(source, image_format, hints, prefer=split or "train", insist=split is not None)
 
     needed = len(images) * math.prod(images.shape) * dtype.itemsize
     limits.require_memory(needed, torch.device("cpu"), f"{len(images):,} images", "give a smaller size, or uint8")

@@ -15,8 +15,8 @@ from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.images import UNLABELLED, Images, PixelRange
 from lapgan_fast.data.labels import name_classes, number_labels, number_optional_labels
 from lapgan_fast.data.pictures import Picture
-from lapgan_fast.data.sources import NativeShape, Source, Split, Wanted
-from lapgan_fast.data.splits import Found
+from lapgan_fast.data.sources import ImageFormat, NativeShape, Source, Split
+from lapgan_fast.data.splits import Splits
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -25,13 +25,13 @@ _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 class Request:
     """How a source is to be read."""
 
-    wanted: Wanted
+    image_format: ImageFormat
     hints: Hints
     labelled: bool  # whether the caller has a use for labels
     for_training: bool  # whether subfolders are taken for classes
 
 
-def read(source: Any, request: Request) -> Found:
+def read(source: Any, request: Request) -> Splits:
     """Return the splits of a path, an array, a pair (images, labels) or a Dataset."""
     if isinstance(source, (str, os.PathLike)):
         return _from_path(Path(source).expanduser(), request)
@@ -41,14 +41,14 @@ def read(source: Any, request: Request) -> Found:
         if len(source) != 2:
             raise ValueError(f"a tuple of data must be (images, labels), not {len(source)} items")
         found = arrays.from_arrays({"train": source}, request.hints, "the array")
-        to_convert = _needing_conversion(found, request.wanted)
-        return found if to_convert is None else decoded.decode_once(to_convert, request.wanted)
+        to_convert = _needing_conversion(found, request.image_format)
+        return found if to_convert is None else decoded.decode_once(to_convert, request.image_format)
     if hasattr(source, "__getitem__"):
         return _from_dataset(source, request)
     raise TypeError(f"data must be a path, an array, (images, labels) or a Dataset, not {type(source).__name__}")
 
 
-def _from_path(given: Path, request: Request) -> Found:
+def _from_path(given: Path, request: Request) -> Splits:
     if not given.exists():
         raise FileNotFoundError(f"{given} does not exist")
     path = given.absolute()
@@ -65,7 +65,7 @@ def _from_path(given: Path, request: Request) -> Found:
     return _from_folder(trees.Folder(path), request)
 
 
-def _from_folder(tree: trees.Folder, request: Request) -> Found:
+def _from_folder(tree: trees.Folder, request: Request) -> Splits:
     """Read a folder as CIFAR-10 or STL-10, as LSUN, as Parquet tables or as pictures, by the files that it has."""
     root = tree.root
     paths = list(tree.paths.values())
@@ -96,7 +96,7 @@ def _is_table_of_images(file_name: str) -> bool:
     return file_name.lower().endswith(".parquet") and file_name.lower() not in label_files.NAMES
 
 
-def _from_pictures(tree: trees.Tree, request: Request) -> Found:
+def _from_pictures(tree: trees.Tree, request: Request) -> Splits:
     """Read a folder or a zip of pictures.
 
     They are decoded as one list with no splits or labels, so that commands that see those differently still share one
@@ -105,7 +105,7 @@ def _from_pictures(tree: trees.Tree, request: Request) -> Found:
     names = [name for name in tree.names if folders.is_picture(name)]
     if not names:
         raise ValueError(f"{tree.root} holds no images in a known format")
-    uses_label_files = request.labelled and (request.for_training or request.wanted.with_details)
+    uses_label_files = request.labelled and (request.for_training or request.image_format.with_details)
     splits = folders.arrange(tree, names, find_classes=request.for_training, read_label_files=uses_label_files)
     used_names = sorted(file.name for files in splits.values() for file in files)
     file_names = ["/".join(name) for name in used_names]
@@ -122,17 +122,21 @@ def _from_pictures(tree: trees.Tree, request: Request) -> Found:
     all_labels = np.full(len(used_names), UNLABELLED)
     for split in splits:
         all_labels[rows[split]] = labels[split]
-    all_images = replace(found.splits["train"], labels=all_labels, file_names=file_names)
-    return Found({split: all_images.slice_or_subset(rows[split]) for split in splits}, classes)
+    all_images = replace(found.by_name["train"], labels=all_labels, file_names=file_names)
+    return Splits({split: all_images.slice_or_subset(rows[split]) for split in splits}, classes)
 
 
 def _decode(
     read_source: Callable[[], Source], request: Request, root: Path, watched: list[Path], options: Any = None
-) -> Found:
+) -> Splits:
     """Decode files through the cache, with the user's pixel range. `options` is all else that the result depends on."""
     pixel_range = request.hints.pixel_range
     return decoded.decode_cached(
-        lambda: _with_pixel_range(read_source(), pixel_range), request.wanted, root, watched, (pixel_range, options)
+        lambda: _with_pixel_range(read_source(), pixel_range),
+        request.image_format,
+        root,
+        watched,
+        (pixel_range, options),
     )
 
 
@@ -149,26 +153,26 @@ def _with_pixel_range(source: Source, pixel_range: PixelRange | None) -> Source:
     return replace(source, splits={name: with_range(split) for name, split in source.splits.items()})
 
 
-def _from_array_file(given: Path, request: Request) -> Found:
+def _from_array_file(given: Path, request: Request) -> Splits:
     found = arrays.from_file(given, request.hints)
-    to_convert = _needing_conversion(found, request.wanted)
+    to_convert = _needing_conversion(found, request.image_format)
     if to_convert is None:
         return found
     path = given.absolute()
     options = (request.hints.layout, request.hints.pixel_range)
-    return decoded.decode_cached(lambda: to_convert, request.wanted, path, watched=[path], options=options)
+    return decoded.decode_cached(lambda: to_convert, request.image_format, path, watched=[path], options=options)
 
 
-def _needing_conversion(found: Found, wanted: Wanted) -> Source | None:
+def _needing_conversion(found: Splits, image_format: ImageFormat) -> Source | None:
     """Return arrays as a source to decode if their size or channels must change.
 
     Otherwise return None. They then stay as they are, and are not rounded to bytes.
     """
-    shapes = {images.shape for images in found.splits.values()}
+    shapes = {images.shape for images in found.by_name.values()}
     most_channels = max(shape[0] for shape in shapes)
     # A fourth channel is transparency, which decoding removes.
     native = NativeShape(sources.common_size({shape[1:] for shape in shapes}), min(most_channels, 3))
-    size, channels = wanted.resolve(lambda: native)
+    size, channels = image_format.resolve(lambda: native)
     if shapes == {(channels, *size)}:
         return None
 
@@ -178,12 +182,12 @@ def _needing_conversion(found: Found, wanted: Wanted) -> Source | None:
 
     splits = {
         name: Split(functools.partial(pictures, images), len(images), images.labels)
-        for name, images in found.splits.items()
+        for name, images in found.by_name.items()
     }
     return Source(splits, found.classes, native)
 
 
-def _from_dataset(dataset: Any, request: Request) -> Found:
+def _from_dataset(dataset: Any, request: Request) -> Splits:
     labels: list[np.ndarray] = []
 
     def pictures() -> Iterator[Picture]:
@@ -200,9 +204,9 @@ def _from_dataset(dataset: Any, request: Request) -> Found:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         source = replace(source, shape=sources.native_shape(source))
-        found = decoded.decode_once(source, request.wanted)
+        found = decoded.decode_once(source, request.image_format)
     if not labels:
         return found
     positions, classes = number_labels({"train": np.stack(labels)})
-    train = replace(found.splits["train"], labels=positions["train"])
-    return Found({"train": train}, name_classes(classes, getattr(dataset, "classes", [])))
+    train = replace(found.by_name["train"], labels=positions["train"])
+    return Splits({"train": train}, name_classes(classes, getattr(dataset, "classes", [])))

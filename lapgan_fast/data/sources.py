@@ -54,7 +54,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ImageFormat:
     """The size and channels to bring images to. What is not given follows the images."""
 
     size: Size | None = None

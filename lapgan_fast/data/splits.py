@@ -22,15 +22,15 @@ NO_HASHES = np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
-class Found:
+class Splits:
     """The splits that a source has of its own, under the names "train", "validation" and "test"."""
 
-    splits: dict[str, Images]
+    by_name: dict[str, Images]
     classes: list[str] = field(default_factory=list)
 
     def in_use(self) -> dict[str, Images]:
         """Return the splits by the role that they get: with no test split, a validation split serves as one."""
-        splits = dict(self.splits)
+        splits = dict(self.by_name)
         if "test" not in splits and "validation" in splits:
             splits["test"] = splits.pop("validation")
         return splits
@@ -47,7 +47,7 @@ class Data:
     held_out_by_us: tuple[str, ...]  # the splits that were taken out of the source's training images
 
     @staticmethod
-    def split(found: Found, trained_on: np.ndarray = NO_HASHES) -> "Data":
+    def split(found: Splits, trained_on: np.ndarray = NO_HASHES) -> "Data":
         """Return three splits, holding those that the source lacks out of its training images.
 
         `trained_on` has the hashes of the images that a run has already learnt from. None of those is ever held out.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lapgan_fast.cascade import Level, LevelSampler
+from lapgan_fast.level_model import Level, LevelSampler
 
 # Images of the coarsest level are drawn in batches of this many. Changing it changes which noise each image gets.
 _BATCH_SIZE = 256

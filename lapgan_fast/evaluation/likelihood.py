@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapgan_fast.cascade import Level, real_pyramid
+from lapgan_fast.cascade import real_pyramid
 from lapgan_fast.data.images import Images
 from lapgan_fast.evaluation.detail import DetailEstimator
 from lapgan_fast.evaluation.level_draws import LevelDraws
+from lapgan_fast.level_model import Level
 from lapgan_fast.parzen import inputs
 from lapgan_fast.parzen.estimator import Parzen, Samples
 from lapgan_fast.parzen.inputs import Array

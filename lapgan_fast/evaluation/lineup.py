@@ -14,7 +14,7 @@ from lapgan_fast.data import loader
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.features import find_features, preferred_split
 from lapgan_fast.data.images import Size
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 from lapgan_fast.data.splits import Data
 from lapgan_fast.evaluation.subjects import ImageSubject, StoredFeatures, StoredImages, Subject, TrainedRun
 
@@ -80,7 +80,7 @@ def load_lineup(sources: Any, data: Any, options: LoadOptions) -> Lineup:
     channels = images.train.shape[0]
     for subject in subjects:
         if isinstance(subject, StoredImages) and subject.images.shape[0] != channels:
-            image_format = Wanted(options.size, channels, exact=True)
+            image_format = ImageFormat(options.size, channels, exact=True)
             subject.images = loader.load_images(sources[subject.name], image_format, options.sample_hints)
 
     crop, notes = _common_crop(subjects, data_size=images.train.shape[1:])
@@ -121,7 +121,7 @@ def _load_subject(name: str, source: Any, folder: Path | None, options: LoadOpti
         return TrainedRun(name, cascade, options.seed)
     if features := find_features(source):
         return StoredFeatures(name, preferred_split(features, "train", name))
-    images = loader.load_images(source, Wanted(options.size, exact=True), options.sample_hints)
+    images = loader.load_images(source, ImageFormat(options.size, exact=True), options.sample_hints)
     return StoredImages(name, images, options.device)
 
 
@@ -138,7 +138,7 @@ def _lineup_of_features(subjects: list[Subject], real: dict[str, np.ndarray], da
     return Lineup(subjects, data_name, features={"test": preferred_split(real, "test", data_name)}, notes=[note])
 
 
-def _data_format(subjects: list[Subject], size: Size | None) -> Wanted:
+def _data_format(subjects: list[Subject], size: Size | None) -> ImageFormat:
     """Return how to load the data when no run decides that.
 
     The data is scaled to the largest samples, unless its own size is near enough to crop. It gets colour if any samples
@@ -147,13 +147,13 @@ def _data_format(subjects: list[Subject], size: Size | None) -> Wanted:
     stored = [subject for subject in subjects if isinstance(subject, StoredImages)]
     channels = 3 if any(subject.images.shape[0] == 3 for subject in stored) else None
     if size or not stored:
-        return Wanted(size, channels)
+        return ImageFormat(size, channels)
     height, width = max(subject.size for subject in stored)
     shorter_side = min(height, width)
     lowest_margin = int(shorter_side * _MIN_CROP_SHARE) + 1 - shorter_side
     highest_margin = int(shorter_side / _MIN_CROP_SHARE) - shorter_side
     near_sizes = tuple((height + margin, width + margin) for margin in range(lowest_margin, highest_margin + 1))
-    return Wanted((height, width), channels, keep=near_sizes)
+    return ImageFormat((height, width), channels, keep=near_sizes)
 
 
 def _common_crop(subjects: list[Subject], data_size: Size) -> tuple[Size, list[str]]:

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapgan_fast.cascade import Cascade, derived_seed
+from lapgan_fast.cascade import Cascade
 from lapgan_fast.data.images import Images, Size, centre_crop
 from lapgan_fast.evaluation.level_draws import LevelDraws
+from lapgan_fast.noise import derived_seed
 from lapgan_fast.pyramid.ops import gaussian_pyramid, pyr_up
 
 REAL_CONTROL = "control: training images"
@@ -120,7 +121,7 @@ class TrainedRun(MultiscaleSubject):
         self.pyramid = Pyramid(sizes=tuple(config.level_sizes), filter=config.filter)
         self._seed = seed
         generator = torch.Generator().manual_seed(derived_seed(seed))
-        self._draws = [LevelDraws(cascade.level(level), generator) for level in range(len(cascade.levels))]
+        self._draws = [LevelDraws(cascade.level_model(level), generator) for level in range(len(cascade.levels))]
 
     def samples(self, count: int) -> Iterator[Tensor]:
         return self.cascade.stream(count, seed=self._seed)

@@ -38,7 +38,7 @@ class LevelTrainer:
         factories: nets.Factories = nets.BUILT_IN,
     ) -> None:
         self.config = config
-        self.index = level
+        self.level = level
         self.settings = settings = config.levels[level]
         self.group = group
         self.device = device = store.device
@@ -74,10 +74,6 @@ class LevelTrainer:
         use_graph = device.type == "cuda" and built_in and group.size == 1
         self.graphed = GraphedStep(self._train_step, device) if use_graph else None
 
-    @property
-    def level(self) -> Level:
-        return self.level_model
-
     def modules(self) -> dict[str, nn.Module]:
         """Return the modules that a checkpoint holds, by the names of their groups."""
         named = {"current": self.level_model, "average": self.average, "discriminator": self.discriminator}
@@ -92,7 +88,7 @@ class LevelTrainer:
     def step(self, step: int) -> Tensor:
         """Update D and then G, and return the STATISTICS without waiting for the device."""
         # The last key keeps this seed apart from those of the shuffles in batches.py, which have one key fewer.
-        seed = derived_seed(self.config.seed, self.index, step, self.group.rank, 1)
+        seed = derived_seed(self.config.seed, self.level, step, self.group.rank, 1)
         self._random.seed(seed)
         epoch = self._follow_paper_schedule(step) if self.settings.optimizer == "sgd" else None
         fetched = self.fetch(step)
@@ -200,7 +196,7 @@ class LevelTrainer:
         band = self._call(self.level_model.generator, (noise, batch.low, batch.labels))
         if band.shape != batch.images.shape:
             shapes = f"{list(band.shape)}, not {list(batch.images.shape)}"
-            raise ValueError(f"the generator of level {self.index} made {shapes}")
+            raise ValueError(f"the generator of level {self.level} made {shapes}")
         return band if batch.low is None else batch.low + band
 
     def _augmented(self, batch: Batch) -> Batch:

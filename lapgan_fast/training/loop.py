@@ -55,7 +55,7 @@ class LevelLoop:
         self.validation = validation
         self.budget = budget
         self.options = options
-        self.level = trainer.index
+        self.level = trainer.level
         self.round = Budget()  # where the present round ends
         self.progress = Progress()
         self.is_done = False  # Ranks that share the level agree on this, though their clocks differ.
@@ -129,7 +129,7 @@ class LevelLoop:
             if progress.step % LOG_STEPS == 0 or saves or validates:
                 means = self._log(unlogged)
                 unlogged.clear()
-                losses = f"D {means['discriminator']:.2f}, G {means['generator']:.2f}"
+                losses = f"discriminator loss {means['discriminator']:.2f}, generator {means['generator']:.2f}"
                 bars.update(self._bar, description=f"{title} step {progress.step}: {losses}", completed=self.used)
             if validates and self._writes_files:
                 self._keep_if_parzen_best()

@@ -16,7 +16,7 @@ from lapgan_fast.config import Config, Inheritance, Layers, Settings
 from lapgan_fast.data import loader
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.manifest import Manifest
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 from lapgan_fast.data.splits import Data
 from lapgan_fast.runs import Run
 from lapgan_fast.training import folder, memory, monitor, plots, rounds, schedule, transfer
@@ -250,7 +250,7 @@ def _load_data(
     accept_changes: bool,
 ) -> tuple[Data, Manifest]:
     """Return the data's splits, and the manifest that records them."""
-    found = loader.find_splits(source, Wanted(settings.size, settings.channels), hints, settings.conditional)
+    found = loader.find_splits(source, ImageFormat(settings.size, settings.channels), hints, settings.conditional)
     if stored is not None and (settings.size, settings.channels) == (stored.size, stored.channels):
         splits, manifest = run_data.for_resuming(run, stored, found, accept_changes)
     elif parent is not None:

@@ -10,7 +10,7 @@ from made_folders import fill, reds
 import lapgan_fast as lf
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.loader import load_data, load_images
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 
 
 def test_classes_splits_and_stray_files(tmp_path):
@@ -24,22 +24,22 @@ def test_classes_splits_and_stray_files(tmp_path):
     for name in ("Thumbs.db", "notes.txt", "._1.png", ".DS_Store"):
         (root / "Train" / "cats" / name).write_text("not a picture")
     (root / "Train" / "cats" / "loop").symlink_to(root)
-    data = load_data(tmp_path, Wanted(), Hints())
+    data = load_data(tmp_path, ImageFormat(), Hints())
     assert data.classes == ["bébé", "cats"] and data.train.shape == (3, 64, 64)
     assert sorted(reds(data.train) + reds(data.validation)) == [*range(10), *range(100, 110)]
     assert reds(data.test) == [20, 120]
     for images in (data.train, data.validation, data.test):
         assert images.label_tensor().tolist() == [value // 100 for value in reds(images)]
-    assert load_data(tmp_path, Wanted(), Hints(), labelled=False).train.labels is None
+    assert load_data(tmp_path, ImageFormat(), Hints(), labelled=False).train.labels is None
 
 
 def test_held_out_images_never_reach_training(tmp_path):
     fill(tmp_path, range(50))
-    data = load_data(tmp_path, Wanted(), Hints())
+    data = load_data(tmp_path, ImageFormat(), Hints())
     assert not data.classes and (len(data.validation), len(data.test)) == (5, 5)
     assert sorted(reds(data.train) + reds(data.validation) + reds(data.test)) == list(range(50))
     fill(tmp_path / "test", [200])
-    assert reds(load_data(tmp_path, Wanted(), Hints()).test) == [200]
+    assert reds(load_data(tmp_path, ImageFormat(), Hints()).test) == [200]
 
 
 def test_a_picture_beside_the_class_folders_is_reported(tmp_path):
@@ -47,7 +47,7 @@ def test_a_picture_beside_the_class_folders_is_reported(tmp_path):
     fill(tmp_path / "b", range(10, 20))
     fill(tmp_path, [77])
     with pytest.warns(UserWarning, match="77.png"):
-        assert load_data(tmp_path, Wanted(), Hints()).classes == ["a", "b"]
+        assert load_data(tmp_path, ImageFormat(), Hints()).classes == ["a", "b"]
 
 
 def test_missing_empty_and_tiny_folders_are_named(tmp_path, cli):
@@ -99,7 +99,7 @@ def folders_of(*splits):
     ],
 )
 def test_folders_are_classes_or_splits_as_they_were_meant(tmp_path, folders, classes, trained, tested):
-    data = load_data(laid_out(tmp_path, folders), Wanted(), Hints())
+    data = load_data(laid_out(tmp_path, folders), ImageFormat(), Hints())
     assert ",".join(data.classes) == classes and folders_of(data.train) == trained
     assert "test" in data.held_out_by_us if tested is None else folders_of(data.test) == tested
     for images in (data.train, data.test) if classes else ():
@@ -112,7 +112,7 @@ def test_folders_are_classes_or_splits_as_they_were_meant(tmp_path, folders, cla
 )
 def test_a_doubt_is_named(tmp_path, folders):
     with pytest.raises(ValueError, match=r"train could be splits, or classes like (bus|holdout)"):
-        load_data(laid_out(tmp_path, folders), Wanted(), Hints())
+        load_data(laid_out(tmp_path, folders), ImageFormat(), Hints())
 
 
 @pytest.mark.parametrize("held_out", ["test", "val"])
@@ -127,19 +127,19 @@ def test_copies_never_straddle_a_split(tmp_path):
     fill(tmp_path / "pictures", range(50))
     for value in range(50):
         shutil.copy(tmp_path / "pictures" / f"{value}.png", tmp_path / "pictures" / f"{value} copy.png")
-    data = load_data(tmp_path, Wanted(), Hints())
+    data = load_data(tmp_path, ImageFormat(), Hints())
     splits = [set(reds(images)) for images in (data.train, data.validation, data.test)]
     assert list(map(len, splits)) == [40, 5, 5] and set.union(*splits) == set(range(50))
     fill(tmp_path / "own" / "train", range(20))
     fill(tmp_path / "own" / "test", [18, 19, 20, 21, 22])
     with pytest.warns(UserWarning, match="2 test image.* equal training images: test/18.png, test/19.png"):
-        assert reds(load_data(tmp_path / "own", Wanted(), Hints()).test) == [20, 21, 22]
+        assert reds(load_data(tmp_path / "own", ImageFormat(), Hints()).test) == [20, 21, 22]
 
 
 def test_every_class_keeps_a_picture_to_train_on():
     images = np.random.default_rng(0).integers(0, 256, (20, 4, 4, 3), dtype=np.uint8)
     for lone in range(20):
-        data = load_data((images, np.arange(20) == lone), Wanted(), Hints(layout="NHWC"))
+        data = load_data((images, np.arange(20) == lone), ImageFormat(), Hints(layout="NHWC"))
         assert data.train.label_tensor().bincount().tolist() == [15, 1]
 
 
@@ -194,27 +194,30 @@ def test_a_file_of_labels_outranks_the_folders(tmp_path, name, pack):
     root = laid_out(tmp_path / "data", "00000,00001")
     rows = [(f"0000{red // 10}/{red}.png", [2, 10][red % 2]) for red in [*range(5), *range(10, 15)]]
     (root / name).write_bytes(LABEL_FILES[name](rows[::-1]))
-    data = load_data(pack(root), Wanted(), Hints())
+    data = load_data(pack(root), ImageFormat(), Hints())
     assert data.classes == ["2", "10"] and len(data.train) == 8
     assert data.train.label_tensor().tolist() == [red % 2 for red in reds(data.train)]
 
     (root / name).write_bytes(LABEL_FILES[name](rows[1:]))
     with pytest.warns(UserWarning, match="1 image.* no label.*00000/0.png"):
-        assert len(load_data(pack(root), Wanted(), Hints()).train) == 7
+        assert len(load_data(pack(root), ImageFormat(), Hints()).train) == 7
     (root / name).write_bytes(LABEL_FILES[name]([*rows, ("gone.png", 2)]))
     with pytest.raises(ValueError, match=rf"{name} lists pictures that are not there: gone\.png"):
-        load_data(pack(root), Wanted(), Hints())
+        load_data(pack(root), ImageFormat(), Hints())
 
 
 def test_stylegans_shards_are_never_classes_and_a_zips_folders_are(tmp_path):
     root = laid_out(tmp_path / "data", "00000,00001")
-    assert load_data(zipped(root), Wanted(), Hints()).classes == ["00000", "00001"]
+    assert load_data(zipped(root), ImageFormat(), Hints()).classes == ["00000", "00001"]
     (root / "dataset.json").write_text('{"labels": null}')
-    assert not load_data(root, Wanted(), Hints()).classes and not load_data(zipped(root), Wanted(), Hints()).classes
-    assert reds(load_images(zipped(root), Wanted(), Hints())) == [*range(5), *range(10, 15)]
+    assert (
+        not load_data(root, ImageFormat(), Hints()).classes
+        and not load_data(zipped(root), ImageFormat(), Hints()).classes
+    )
+    assert reds(load_images(zipped(root), ImageFormat(), Hints())) == [*range(5), *range(10, 15)]
     zipped(root).write_bytes(b"PK cut")
     with pytest.raises(ValueError, match=r"cannot read .*data\.zip"):
-        load_data(root.with_suffix(".zip"), Wanted(), Hints())
+        load_data(root.with_suffix(".zip"), ImageFormat(), Hints())
 
 
 def test_control_characters_in_names_are_written_out(tmp_path, cli, capsys):

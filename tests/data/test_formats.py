@@ -16,7 +16,7 @@ from PIL import Image
 from lapgan_fast.data import standard
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.loader import load_data, load_images
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 
 RANDOM = np.random.default_rng(0)
 IMAGES, LABELS = RANDOM.integers(0, 256, (24, 32, 32, 3), dtype=np.uint8), np.arange(24) % 10
@@ -24,7 +24,7 @@ BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 
 
 def load(source, hints=None, **options):
-    return load_data(source, Wanted(), hints or Hints(), **options)
+    return load_data(source, ImageFormat(), hints or Hints(), **options)
 
 
 def assert_holds(images, pixels, labels):
@@ -137,7 +137,7 @@ def test_lsun(tmp_path):
         with lmdb.open(str(tmp_path / f"{name}_lmdb"), lock=False) as database, database.begin(write=True) as writer:
             for number, image in enumerate(part):
                 writer.put(b"%03d" % number, encoded(image, "webp"))
-    data = load_data(tmp_path, Wanted((32, 32)), Hints())
+    data = load_data(tmp_path, ImageFormat((32, 32)), Hints())
     assert data.classes == ["church_outdoor", "tower"] and not list(tmp_path.rglob("lock.mdb"))
     assert_holds(data.train, IMAGES[:16], [0] * 8 + [1] * 8)
     assert_holds(data.test, IMAGES[16:], [1] * 8)
@@ -183,8 +183,8 @@ def test_arrays_in_any_layout_and_type_give_one_result(tmp_path):
         np.save(tmp_path / "a.npy", array)
         np.savez_compressed(tmp_path / "a.npz", samples=array, note=np.arange(3))
         for source in (array, tmp_path / "a.npy", tmp_path / "a.npz"):
-            torch.testing.assert_close(load_images(source, Wanted(), Hints()).tensor(), expected)
-    assert load_images(IMAGES[..., 0], Wanted((16, 20)), Hints()).shape == (1, 16, 20)
+            torch.testing.assert_close(load_images(source, ImageFormat(), Hints()).tensor(), expected)
+    assert load_images(IMAGES[..., 0], ImageFormat((16, 20)), Hints()).shape == (1, 16, 20)
     np.savez(
         tmp_path / "keras.npz",
         x_train=IMAGES[:20],

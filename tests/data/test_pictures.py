@@ -10,7 +10,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from lapgan_fast.data.arrays import Hints
 from lapgan_fast.data.loader import load_images
-from lapgan_fast.data.sources import Wanted
+from lapgan_fast.data.sources import ImageFormat
 
 COLOUR = np.kron(
     np.array([[[200, 30, 30], [30, 200, 30], [9, 9, 9]], [[30, 30, 200], [255] * 3, [90, 80, 70]]]),
@@ -114,7 +114,7 @@ SAVED = {
 def test_a_picture_as_people_save_it_equals_the_clean_one(tmp_path, name):
     save, clean = SAVED[name]
     save(tmp_path / name)
-    pixels = load_images(tmp_path, Wanted(), Hints()).pixels
+    pixels = load_images(tmp_path, ImageFormat(), Hints()).pixels
     assert pixels.shape == (1, 32, 48, len(clean.getbands()))
     assert np.abs(pixels[0].astype(int) - np.atleast_3d(clean)).max() <= (2 if ".jp" in name or ".mpo" in name else 0)
 
@@ -133,7 +133,7 @@ def test_a_bad_picture_is_named(tmp_path, cli, content):
 
 
 def loaded(path, size=None, pixel_range=None):
-    return load_images(path, Wanted(size), Hints(pixel_range=pixel_range)).pixels[0].astype(int)
+    return load_images(path, ImageFormat(size), Hints(pixel_range=pixel_range)).pixels[0].astype(int)
 
 
 @pytest.mark.parametrize("name", ["grey.png", "grey.jpg", "rgb.png", "rgb.jpg", "rgb.tif", "rgb.webp", "rgb.heic"])

@@ -39,7 +39,7 @@ def test_evaluate_prints_runs_beside_controls(trained, shapes_file, cli, tmp_pat
 def test_the_flat_score_is_that_of_the_samples_in_z_scored_pixels(trained, shapes_file):
     from lapgan_fast.data import arrays, loader, sources
 
-    data = loader.load_data(shapes_file, sources.Wanted(), arrays.Hints())
+    data = loader.load_data(shapes_file, sources.ImageFormat(), arrays.Hints())
     score = lf.evaluate(trained, samples=100, draws=1, z_scored=True, device="cpu").scores["rows"][0]["flat"]
     deviation, mean = torch.std_mean(data.train.tensor(), 0, correction=0)
     test, samples = (

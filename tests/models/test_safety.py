@@ -63,7 +63,7 @@ def test_an_interrupted_retraining_resumes_and_a_finished_one_starts_again(shape
     taken, step = [], loop.LevelTrainer.step
 
     def interrupted_once(trainer, number):
-        taken.append((trainer.index, number))
+        taken.append((trainer.level, number))
         if taken[-1] == (0, 0) and taken.count((0, 0)) == 1:
             signal.raise_signal(signal.SIGTERM)
         return step(trainer, number)

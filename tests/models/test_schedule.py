@@ -70,7 +70,7 @@ def test_when_one_level_fails_the_other_is_saved(shapes, tmp_path, threads, monk
     step = LevelTrainer.step
 
     def fails(trainer, number):
-        return 1 / 0 if (trainer.index, number) == (failing, 3) else step(trainer, number)
+        return 1 / 0 if (trainer.level, number) == (failing, 3) else step(trainer, number)
 
     threads(cores)
     monkeypatch.setattr(LevelTrainer, "step", fails)

@@ -103,7 +103,7 @@ def test_ctrl_c_at_the_first_step_leaves_a_run_to_sample(shapes, tmp_path, threa
     step = LevelTrainer.step
 
     def interrupted(trainer, number):
-        if (trainer.index, number) == (2, 0):
+        if (trainer.level, number) == (2, 0):
             signal.raise_signal(signal.SIGINT)
         return step(trainer, number)
 
