@@ -1,4 +1,5 @@
-// Runs of stored elements to and from the type that the arithmetic uses. The compiler vectorises these loops.
+// Converts runs of elements between their stored type and the type of the arithmetic. The compiler vectorises these
+// loops.
 #pragma once
 
 #include "simd.h"
@@ -11,17 +12,6 @@ LF_INLINE __m256i eight_integers(const std::uint8_t* from) { return _mm256_cvtep
 LF_INLINE __m256i eight_integers(const std::int8_t* from) { return _mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
 LF_INLINE __m256i eight_integers(const std::uint16_t* from) { return _mm256_cvtepu16_epi32(sixteen_bytes(from)); }
 LF_INLINE __m256i eight_integers(const std::int16_t* from) { return _mm256_cvtepi16_epi32(sixteen_bytes(from)); }
-
-// The packing instructions saturate as they narrow, which the compiler does not see.
-template <class Stored>
-LF_INLINE void store_saturated(Stored* to, __m256i integers) {
-  const __m128i low = _mm256_castsi256_si128(integers), high = _mm256_extracti128_si256(integers, 1);
-  const __m128i words =
-      std::is_same_v<Stored, std::uint16_t> ? _mm_packus_epi32(low, high) : _mm_packs_epi32(low, high);
-  if constexpr (sizeof(Stored) == 1) _mm_storeu_si64(to, _mm_packus_epi16(words, words));
-  if constexpr (sizeof(Stored) == 2) _mm_storeu_si128(reinterpret_cast<__m128i*>(to), words);
-  if constexpr (sizeof(Stored) == 4) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), integers);
-}
 #endif
 
 template <class S, class T>
@@ -43,7 +33,7 @@ LF_INLINE void convert(const S* __restrict from, T* __restrict to, Index n) {
   for (; i < n; ++i) assign(to[i], value_of(from[i]));
 }
 
-// Elements [offset, offset + n) of an array of dtype.
+// Converts the elements [offset, offset + n) of an array of dtype to T.
 template <class T>
 void widen(const void* from, DType dtype, Index offset, T* to, Index n) {
   with_type(dtype, [&](auto* tag)

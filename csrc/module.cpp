@@ -19,7 +19,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("instruction_sets", [] {
 #define LF_NAME(isa) #isa,
     std::vector<std::string> names{LF_EACH_ISA(LF_NAME)};
-    names.resize(lf::supported_levels());
+    names.resize(lf::supported_instruction_sets());
     return names;
   });
   module.def("current_level", &lf::current_level);

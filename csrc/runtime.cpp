@@ -29,8 +29,9 @@ constexpr Index kHugePage = 2 << 20;
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-std::atomic<int> level{supported_levels() - 1};
+std::atomic<int> instruction_set{supported_instruction_sets() - 1};
 
+// Calls work(worker) on each of `threads` threads, and waits for them all.
 template <class Work>
 void on_threads(int threads, const Work& work) {
 #ifdef _OPENMP
@@ -49,7 +50,7 @@ void on_threads(int threads, const Work& work) {
 }  // namespace
 
 Index size_of(DType dtype) {
-  constexpr Index sizes[] = {4, 8, 2, 2, 1, 2, 1, 2, 4};
+  constexpr Index sizes[] = {4, 8, 2, 2, 1, 2, 1, 2, 4};  // in the order of DType
   return sizes[static_cast<int>(dtype)];
 }
 
@@ -58,8 +59,8 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index, int), 
     for (Index i = 0; i < count; ++i) task(context, i, 0);
     return;
   }
-  // Each worker starts on its own stretch, which keeps its memory contiguous and in its own cache from one
-  // call to the next, and then helps with the others'.
+  // Each worker starts on its own stretch of the indices, which keeps its memory contiguous and in its own cache from
+  // one call to the next, and then helps with the others'.
   struct alignas(64) Stretch {
     std::atomic<Index> next;
   };
@@ -71,7 +72,8 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index, int), 
     try {
       for (int turn = 0; turn < threads; ++turn) {
         const int s = (worker + turn) % threads;
-        for (Index i; (i = stretches[s].next++) < count * (s + 1) / threads;) task(context, i, worker);
+        const Index end = count * (s + 1) / threads;
+        for (Index i = stretches[s].next++; i < end; i = stretches[s].next++) task(context, i, worker);
       }
     } catch (...) {
       std::call_once(failed, [&] { failure = std::current_exception(); });
@@ -82,9 +84,10 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index, int), 
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
-  if (bytes < 2 * kHugePage) return;
+  if (bytes < 2 * kHugePage) return;  // Less than that may hold no whole huge page.
   const auto start = reinterpret_cast<std::uintptr_t>(data);
-  const auto first = (start + kHugePage - 1) / kHugePage * kHugePage, last = (start + bytes) / kHugePage * kHugePage;
+  const auto first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const auto last = (start + bytes) / kHugePage * kHugePage;
   madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
@@ -109,7 +112,7 @@ void Memory::trim(Index most_bytes) {
   bytes_ = 0;
 }
 
-int supported_levels() {
+int supported_instruction_sets() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
@@ -138,11 +141,12 @@ bool has_vnni([[maybe_unused]] int vector_bytes) {
 #endif
 }
 
-int current_level() { return level; }
+int current_level() { return instruction_set; }
 
-void set_level(int wanted) {
-  if (wanted < 0 || wanted >= supported_levels()) throw std::invalid_argument("this CPU lacks that instruction set");
-  level = wanted;
+void set_level(int position) {
+  if (position < 0 || position >= supported_instruction_sets())
+    throw std::invalid_argument("this CPU lacks that instruction set");
+  instruction_set = position;
 }
 
 }  // namespace lf

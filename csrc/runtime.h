@@ -11,6 +11,7 @@ using Index = std::int64_t;
 // In the order of DTYPES in lapgan_fast/backends.py.
 enum class DType : int { f32, f64, f16, bf16, u8, i16, i8, u16, i32 };
 
+// The bytes of one element.
 Index size_of(DType dtype);
 
 // Runs task(context, index, worker) for every index below count, with worker < threads. Which worker takes
@@ -23,7 +24,7 @@ void parallel_for(Index count, int threads, const Task& task) {
       count, threads, [](const void* t, Index i, int worker) { (*static_cast<const Task*>(t))(i, worker); }, &task);
 }
 
-// The first touch of small pages costs more than our arithmetic on them.
+// Asks the system to back this memory with huge pages. Faulting in small pages would take longer than our arithmetic.
 void prefer_huge_pages(void* data, Index bytes);
 
 // Uninitialised memory on a cache-line boundary.
@@ -33,9 +34,9 @@ class Memory {
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
   ~Memory();
-  // Does not keep the contents when it grows.
+  // Returns at least this many bytes. The contents are lost when the memory has to grow.
   char* reserve(Index bytes);
-  // Frees it if it is larger than this.
+  // Frees the memory if it is larger than `most_bytes`.
   void trim(Index most_bytes);
 
  private:
@@ -43,17 +44,18 @@ class Memory {
   Index bytes_ = 0;
 };
 
-// The kernels are compiled once per level, each in a namespace of that name.
+// The kernels are compiled once per instruction set, each in a namespace of that name.
 #if defined(__x86_64__)
 #define LF_EACH_ISA(X) X(baseline) X(avx2) X(avx512)
 #else
 #define LF_EACH_ISA(X) X(baseline)
 #endif
 
-// Levels are positions in LF_EACH_ISA, and a CPU that has one has all before it.
-int supported_levels();
+// An instruction set is known by its position in LF_EACH_ISA. A CPU that has one has all before it too.
+int supported_instruction_sets();
+// The position of the instruction set whose kernels run. It starts as the best that the CPU has.
 int current_level();
-void set_level(int level);
+void set_level(int position);
 // Whether the CPU has dot products of bytes for vectors of this width: AVX-VNNI for 32, and AVX512-VNNI for 64.
 bool has_vnni(int vector_bytes);
 

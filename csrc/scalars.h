@@ -31,6 +31,7 @@ LF_INLINE To bit_cast(From from) {
   return to;
 }
 
+// The bits of a float16 and of a bfloat16. `value_of` reads them and `assign` writes them.
 struct Half {
   std::uint16_t bits;
 };
@@ -38,6 +39,7 @@ struct BFloat {
   std::uint16_t bits;
 };
 
+// The DType of float or double.
 template <class T>
 constexpr DType kDType = sizeof(T) == 4 ? DType::f32 : DType::f64;
 
@@ -66,19 +68,25 @@ LF_INLINE void with_type(DType dtype, const F& f) {
   }
 }
 
+// A float32 has 23 bits of mantissa and an exponent biased by 127, and a float16 has 10 bits and a bias of 15. So
+// converting shifts by 13 bits and adds 112 to the exponent, or twice that to keep infinities and NaNs what they are.
+// 0x7c00 is the float16 infinity, and 0x400 is its smallest normal number, whose float32 exponent is 113.
+
+// A stored element as a number that arithmetic can take.
 template <class S>
 LF_INLINE S value_of(S stored) {
   return stored;
 }
 LF_INLINE float value_of(BFloat stored) { return bit_cast<float>(std::uint32_t{stored.bits} << 16); }
 LF_INLINE float value_of(Half stored) {
-  const std::uint32_t magnitude = stored.bits & 0x7fffu, sign = (stored.bits & 0x8000u) << 16;
+  const std::uint32_t magnitude = stored.bits & 0x7fffu;
+  const std::uint32_t sign = (stored.bits & 0x8000u) << 16;
   const std::uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224u << 23 : 112u << 23);
   const auto subnormal = bit_cast<std::uint32_t>(static_cast<int>(magnitude) * 0x1p-24f);
   return bit_cast<float>(sign | (magnitude < 0x400 ? subnormal : normal));
 }
 
-// Floats round to the nearest, ties to even.
+// Stores a number as an element of another type. Floats round to the nearest, ties to even.
 template <class S, class T>
 LF_INLINE void assign(S& stored, T value) {
   stored = static_cast<S>(value);
@@ -90,7 +98,8 @@ LF_INLINE void assign(BFloat& stored, T value) {
 }
 template <class T>
 LF_INLINE void assign(Half& stored, T value) {
-  const auto bits = bit_cast<std::uint32_t>(static_cast<float>(value)), magnitude = bits & 0x7fffffffu;
+  const auto bits = bit_cast<std::uint32_t>(static_cast<float>(value));
+  const std::uint32_t magnitude = bits & 0x7fffffffu;
   // In a sum with 0.5, a subnormal half's last bit is the float's last bit, so the adder does the rounding.
   const std::uint32_t subnormal = bit_cast<std::uint32_t>(bit_cast<float>(magnitude) + 0.5f) - (126u << 23);
   const std::uint32_t normal = min((magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13, 0x7c00u);

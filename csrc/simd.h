@@ -17,12 +17,15 @@
 
 namespace lf::LF_ISA {
 
+// How many elements of T fit in this instruction set's widest vector.
 template <class T>
 constexpr int kLanes = LF_VECTOR_BYTES / sizeof(T);
 
+// Passes a number to a generic lambda as a compile-time constant.
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
+// A vector of L lanes. One lane is a plain T, so that the same code serves the ends of rows.
 template <class T, int L>
 struct VectorOf {
   typedef T type __attribute__((vector_size(L * sizeof(T))));
@@ -48,7 +51,8 @@ template <int L, class T>
 LF_INLINE void store(T* p, Vec<T, L> v) {
   *reinterpret_cast<typename VectorOf<T, L>::unaligned*>(p) = v;
 }
-// For an aligned address. Other threads see the values only after finish_stores_past_cache.
+// A non-temporal store, which writes to memory without first reading the cache line. The address must be aligned.
+// Other threads see the values only after finish_stores_past_cache.
 template <class T>
 LF_INLINE void store_past_cache(T* p, Vec<T> v) {
 #if defined(__AVX512F__)
@@ -67,6 +71,7 @@ LF_INLINE void finish_stores_past_cache() {
 #endif
 }
 
+// A vector with `value` in every lane. Subtracting zero keeps the sign of -0, which adding it would lose.
 template <int L, class T>
 LF_INLINE Vec<T, L> splat(T value) {
   return value - Vec<T, L>{};
@@ -121,14 +126,15 @@ LF_INLINE void with_constant(Index n, const F& f) {
 template <class T, class F>
 LF_INLINE void with_lanes(Index n, const F& f) {
   if (n >= kLanes<T>) return f(Constant<kLanes<T>>{});
-  if constexpr (kLanes < T >> 8)
+  if constexpr ((kLanes<T>) > 8)
     if (n >= 8) return f(Constant<8>{});
-  if constexpr (kLanes < T >> 4)
+  if constexpr ((kLanes<T>) > 4)
     if (n >= 4) return f(Constant<4>{});
   f(Constant<1>{});
 }
 
-// Covers [0, n) with vectors, for n >= L. The last one overlaps its neighbour, so f must bear repeating.
+// Covers [0, n) with vectors, for n >= L. The last one overlaps its neighbour, so it must be
+// harmless for f to visit an element twice.
 template <int L, class F>
 LF_INLINE void for_vectors(Index n, const F& f) {
   for (Index i = 0; i < n - L; i += L) f(i);

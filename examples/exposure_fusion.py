@@ -16,9 +16,10 @@ photos = [cv2.imread(path) for path in paths]
 
 
 def quality(image: np.ndarray) -> np.ndarray:
-    """[H, W]: contrast times saturation, each as OpenCV measures it."""
-    contrast = np.abs(cv2.Laplacian(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.CV_32F))
-    colour = cv2.transform(image, np.eye(3) - 1 / 3)
+    """Return each pixel's weight [H, W]: its contrast times its saturation, both as OpenCV measures them."""
+    grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+    contrast = np.abs(cv2.Laplacian(grey, cv2.CV_32F))
+    colour = cv2.transform(image, np.eye(3) - 1 / 3)  # each channel minus the mean of the three
     saturation = cv2.sqrt(cv2.transform(colour * colour, np.ones((1, 3))))
     return contrast * saturation + 1e-12
 
@@ -26,7 +27,8 @@ def quality(image: np.ndarray) -> np.ndarray:
 def fuse() -> np.ndarray:
     images = [photo.astype(np.float32) * np.float32(1 / 255) for photo in photos]
     levels = int(np.log2(min(images[0].shape[:2])))
-    return lf.blend(images, [quality(image)[:, :, None] for image in images], levels, dims=(0, 1))
+    weights = [quality(image)[:, :, None] for image in images]
+    return lf.blend(images, weights, levels, dims=(0, 1))
 
 
 def fuse_with_opencv() -> np.ndarray:

@@ -7,12 +7,12 @@ import lapgan_fast as lf
 
 torch.manual_seed(0)
 net = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 3, 3, padding=1))
-optimizer = torch.optim.Adam(net.parameters(), 5e-3)
+optimizer = torch.optim.Adam(net.parameters(), lr=5e-3)
 
 for step in range(101):
     sharp = lf.pyr_up(torch.rand(8, 3, 8, 8), 32, filter="box")
     blurred = lf.pyr_up(lf.pyr_down(sharp))
-    # This line was: loss = LapLoss(max_levels=5)(blurred + net(blurred), sharp)
+    # This replaces RIFE's loss = LapLoss(max_levels=5)(blurred + net(blurred), sharp)
     loss = lf.laplacian_loss(blurred + net(blurred), sharp, preset="rife")
     optimizer.zero_grad()
     loss.backward()

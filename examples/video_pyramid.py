@@ -3,7 +3,6 @@
 python examples/video_pyramid.py clip.avi bands.png
 """
 
-import itertools
 import sys
 
 import cv2
@@ -11,11 +10,17 @@ import numpy as np
 
 import lapgan_fast as lf
 
-FRAMES, LEVELS = 128, 5
+MOST_FRAMES = 128
+LEVELS = 5
 
 capture = cv2.VideoCapture(sys.argv[1])
-reads = itertools.takewhile(lambda read: read[0], (capture.read() for _ in range(FRAMES)))
-video = np.stack([frame for _, frame in reads])  # [T, H, W, C], uint8
+frames = []
+while len(frames) < MOST_FRAMES:
+    has_frame, frame = capture.read()
+    if not has_frame:
+        break
+    frames.append(frame)
+video = np.stack(frames)  # [T, H, W, C], uint8
 
 # Band i holds what changes within about 2^(i + 1) frames, and the low-pass the background.
 *bands, background = lf.laplacian_pyramid(video, LEVELS, dims=0)
@@ -25,6 +30,7 @@ print(f"Rebuilt {len(video)} frames", "exactly" if np.array_equal(rebuilt, video
 # All three axes at once give a smaller and shorter clip.
 print("Reduced in time and space to", lf.pyr_down(video, dims=(0, 1, 2)).shape)
 
+# Bands have both signs, so they are shown around mid-grey.
 pictures = [128 + band[len(band) // 2] for band in bands] + [background[len(background) // 2]]
 sheet = np.vstack([np.hstack(pictures[:3]), np.hstack(pictures[3:])])
 cv2.imwrite(sys.argv[2], sheet.clip(0, 255).astype(np.uint8))

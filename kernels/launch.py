@@ -8,7 +8,7 @@ import torch
 
 
 def cdiv(count: int, step: int) -> int:
-    """Division that rounds up. On the host, Triton's own takes as long as one of torch's launches."""
+    """Divide and round up. On the host, triton.cdiv takes as long as one of torch's launches."""
     return -(-count // step)
 
 
@@ -17,9 +17,10 @@ def next_power_of_2(count: int) -> int:
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> Any:
-    """On the device's current stream. Grids have one axis, because the others stop at 65,535.
+    """Launch `programs` instances of a Triton kernel on the device's current stream.
 
-    Returns the compiled kernel, or None in the interpreter.
+    The grid has one axis, because the others stop at 65,535. Returns the compiled kernel, or None in the interpreter
+    and for an empty grid.
     """
     # A kernel sees only a tensor's address, and would walk off the end of a vector that is a broadcast view.
     assert all(value.is_contiguous() for value in arguments if torch.is_tensor(value) and value.ndim == 1)
@@ -36,12 +37,17 @@ class Repeated:
     """
 
     def __init__(self, kernel: Any, programs: int, device: torch.device, *fixed: Any, **constants: Any) -> None:
-        self.kernel, self.programs, self.device, self.fixed, self.constants = kernel, programs, device, fixed, constants
+        self.kernel = kernel
+        self.programs = programs
+        self.device = device
+        self.fixed = fixed
+        self.constants = constants
         self.is_compiled = False
         self._start: Callable[..., None]
         self._rest: list[Any]
 
     def with_tensors(self, *leading: torch.Tensor | None) -> None:
+        """Launch through Triton, and remember the compiled kernel for `with_addresses`."""
         if compiled := launch(self.kernel, self.programs, self.device, *leading, *self.fixed, **self.constants):
             rest = [value.data_ptr() if torch.is_tensor(value) else value for value in self.fixed]
             self._rest = rest + [self.constants[name] for name in self.kernel.arg_names if name in self.constants]
@@ -49,5 +55,5 @@ class Repeated:
             self.is_compiled = True
 
     def with_addresses(self, leading: list[int | None], stream: int) -> None:
-        """Only once it is compiled, and while its GPU is the current one."""
+        """Launch the compiled kernel directly. `is_compiled` must be true, and the kernel's GPU the current one."""
         self._start(*leading, *self._rest, stream=stream)

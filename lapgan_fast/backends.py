@@ -26,6 +26,8 @@ DTYPES += (torch.uint8, torch.int16, torch.int8, torch.uint16, torch.int32)
 
 
 class _Choice(threading.local):
+    """The back end that `backend` has chosen in this thread. An empty name leaves the choice to `resolve`."""
+
     forced = ""
 
 
@@ -34,12 +36,22 @@ choice = _Choice()
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force a back end in this thread. Backward passes use the one that their forward pass used."""
+    """Return a context manager that makes this thread's pyramid and Parzen calls use one back end.
+
+    Without it, each call takes the fastest back end for its tensors' device. A backward pass uses the back end that its
+    forward pass used, even outside the `with` block.
+
+    - `name`: `"reference"` for plain torch, `"cpu"` for the native CPU kernels, `"triton"` for the Triton kernels, or
+      `"cuda"` for those together with the CUDA pyramid kernel.
+
+    Raises a `RuntimeError` if that back end is not available. So does a call whose tensors it cannot take.
+    """
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}, not {name!r}")
     if reason := why_missing(name):
         raise RuntimeError(f"the {name} back end is not available: {reason}")
-    before, choice.forced = choice.forced, name
+    before = choice.forced
+    choice.forced = name
     try:
         yield
     finally:
@@ -55,7 +67,7 @@ def interpreting() -> bool:
 
 
 def why_missing(name: str, gpu: int | None = None) -> str | None:
-    """Why a back end cannot run on the GPU of this index, by default the current one."""
+    """Return why a back end cannot run, or None if it can. `gpu` is a GPU's index, by default the current one's."""
     if name in ("triton", "cuda") and importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if name == "triton" and not (torch.cuda.is_available() or interpreting()):
@@ -71,7 +83,7 @@ def why_missing(name: str, gpu: int | None = None) -> str | None:
 
 @functools.cache
 def _cuda_trouble(gpu: int) -> str | None:
-    """The driver may be older than our nvcc, or the GPU older than sm_80."""
+    """Return CUDA's error if our kernel cannot load, as with a driver older than our nvcc or a GPU before sm_80."""
     with torch.cuda.device(gpu):  # The probe makes its GPU the current one.
         return _core.cuda.trouble(gpu) or None
 
@@ -83,24 +95,32 @@ def _warn_if_old(gpu: int) -> None:
         warnings.warn(f"GPU {gpu} has compute capability {found}; below {needed}, our kernels are slow", stacklevel=2)
 
 
-def resolve(forced: str, device: torch.device) -> str:
-    """The back end for tensors on `device`, given the one that was forced, if any."""
-    if not forced:
-        if device.type != "cuda":
-            return "cpu" if device.type == "cpu" else "reference"
-        if reason := why_missing("triton"):
-            raise RuntimeError(f'CUDA tensors need Triton, or `lf.backend("reference")`: {reason}')
-        _warn_if_old(device.index)
-        return "triton" if why_missing("cuda", device.index) else "cuda"
-    wanted = "cpu" if forced == "cpu" or (forced == "triton" and interpreting() and device.type == "cpu") else "cuda"
-    if forced != "reference" and device.type != wanted:
-        raise RuntimeError(f"the {forced} back end cannot take tensors on {device}")
-    if forced == "cuda" and (reason := why_missing(forced, device.index)):
+def resolve(backend_override: str, device: torch.device) -> str:
+    """Return the back end for tensors on `device`. An override is checked and returned, unless it is empty."""
+    if not backend_override:
+        return _default_backend(device)
+    if backend_override == "reference":
+        return backend_override
+    interpreted = backend_override == "triton" and interpreting() and device.type == "cpu"
+    device_type = "cpu" if backend_override == "cpu" or interpreted else "cuda"
+    if device.type != device_type:
+        raise RuntimeError(f"the {backend_override} back end cannot take tensors on {device}")
+    if backend_override == "cuda" and (reason := why_missing("cuda", device.index)):
         raise RuntimeError(f"the cuda back end cannot take tensors on {device}: {reason}")
-    return forced
+    return backend_override
+
+
+def _default_backend(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "cpu" if device.type == "cpu" else "reference"
+    if reason := why_missing("triton"):
+        raise RuntimeError(f'CUDA tensors need Triton, or `lf.backend("reference")`: {reason}')
+    _warn_if_old(device.index)
+    return "triton" if why_missing("cuda", device.index) else "cuda"
 
 
 def instruction_set() -> str:
+    """Return the name of the instruction set whose CPU kernels run, such as "avx2"."""
     return _core.instruction_sets()[_core.current_level()]
 
 

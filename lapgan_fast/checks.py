@@ -22,7 +22,7 @@ def require(condition: Tensor, message: str, *, wait: bool = True) -> None:
 
 
 def _require_of_all(condition: Tensor, message: str, wait: bool) -> None:
-    """Under vmap there is a condition for each member of the batch."""
+    """Do as `require` does under a torch.func transform, where vmap has a condition for each member of its batch."""
     with torch_private.without_func_transforms():
         condition = torch.func.debug_unwrap(condition).all()
         if not (wait or condition.is_cpu):
@@ -32,9 +32,14 @@ def _require_of_all(condition: Tensor, message: str, wait: bool) -> None:
 
 
 def require_non_negative(weights: Tensor, name: str) -> None:
-    """For masks and blending weights. It never waits for a GPU."""
-    if weights.dtype.is_signed and weights.numel():
-        values = weights.detach()
-        # ONNX cannot take the form that reads the values only once.
-        lowest, highest = (values.min(), values.max()) if is_compiling() else torch.aminmax(values)
-        require((lowest >= 0) & (highest < torch.inf), f"{name} must be finite and not negative", wait=False)
+    """Require the mask or the weights called `name` to be finite and not negative, without waiting for a GPU."""
+    if not weights.dtype.is_signed or not weights.numel():
+        return
+    values = weights.detach()
+    # ONNX cannot take the form that reads the values only once.
+    lowest, highest = (values.min(), values.max()) if is_compiling() else torch.aminmax(values)
+    message = f"{name} must be finite and not negative"
+    if not (values.is_cpu and dispatch.is_plain(values)):
+        require((lowest >= 0) & (highest < torch.inf), message, wait=False)
+    elif not (lowest.item() >= 0 and highest.item() < torch.inf):  # Comparing numbers is much faster than tensors.
+        raise ValueError(message)

@@ -14,6 +14,7 @@ from lapgan_fast import torch_private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Other subclasses, such as FakeTensor and DTensor, may not keep their values at their data pointer.
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 _library = torch.library.Library("lapgan_fast", "DEF")
@@ -30,6 +31,7 @@ def register(
 ) -> None:
     """Define torch.ops.lapgan_fast.NAME. `custom_op` would take seconds to import the compiler at the first call.
 
+    `compute` runs the op, and `shapes` returns empty results for the compiler. The next two give it a derivative.
     torch.compile keeps an op that `synchronises` with the GPU out of its CUDA graphs.
     """
     name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,) if synchronises else ())
@@ -65,6 +67,7 @@ def has_memory(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def wants_gradient(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether autograd would record a call on these tensors."""
     for tensor in tensors:
         if tensor is not None and tensor.requires_grad:
             return torch.is_grad_enabled()
@@ -72,13 +75,13 @@ def wants_gradient(tensors: Sequence[torch.Tensor | None]) -> bool:
 
 
 def refuse_forward_mode() -> None:
-    """A registered op has no forward derivative, and torch would silently take it for zero."""
+    """Raise in forward mode. A registered op has no forward derivative, and torch would silently take it for zero."""
     if torch_private.is_forward_mode_active():
         raise NotImplementedError("forward-mode differentiation cannot pass through this lapgan_fast op")
 
 
 def without_autocast(function: F) -> F:
-    """For code that chooses its own precision. Autocast would round its products, and refuse its float16 inputs."""
+    """Run a function that chooses its own precision with autocast off, which would round or refuse its operands."""
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -91,7 +94,7 @@ def without_autocast(function: F) -> F:
 
 
 def profiled(function: F, name: str | None = None) -> F:
-    """Shows the call in torch.profiler as lapgan_fast::NAME, by default under its own name."""
+    """Show the call in torch.profiler as lapgan_fast::NAME, by default under its own name."""
     name = f"lapgan_fast::{name or function.__qualname__}"
 
     @functools.wraps(function)
@@ -107,11 +110,12 @@ def profiled(function: F, name: str | None = None) -> F:
 
 
 def profiled_as(name: str) -> Callable[[F], F]:
+    """Return a decorator that does as `profiled` does, under another name."""
     return functools.partial(profiled, name=name)
 
 
 def is_value(argument: Any) -> bool:
-    """Whether an argument that has a hash can never change. A tensor's hash, for one, is only its identity."""
+    """Whether a hashable argument is safe as a cache key. A tensor is not: it can change while its hash stays."""
     if isinstance(argument, tuple):
         return all(map(is_value, argument))
     return (
@@ -127,7 +131,7 @@ def cached_when_eager(function: F) -> F:
     @functools.lru_cache(maxsize=1024, typed=True)
     def cached(*arguments: Any) -> Any:
         if not is_value(arguments):
-            raise TypeError  # The cache keeps nothing of a call that raises.
+            raise TypeError  # The cache keeps nothing of a call that raises, and `call` then goes round it.
         return function(*arguments)
 
     @functools.wraps(function)

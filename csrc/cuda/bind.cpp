@@ -1,3 +1,4 @@
+// The Python bindings of the CUDA kernels, and their emulation on host threads. cuda_stage.py calls them.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -24,7 +25,7 @@ using Place = std::pair<int, Index>;
 struct PlaneStage {
   PlaneProgram program;
   std::vector<Place> places;  // of each slot
-  Place gains, scores;
+  Place grad_loss, scores;
 
   PlaneProgram at(const std::vector<Address>& addresses) const {
     const auto address = [&](Place place) {
@@ -32,7 +33,7 @@ struct PlaneStage {
     };
     PlaneProgram bound = program;
     for (size_t s = 0; s < places.size(); ++s) bound.slots[s].data = address(places[s]);
-    bound.gains = address(gains);
+    bound.grad_loss = address(grad_loss);
     bound.scores = address(scores);
     return bound;
   }
@@ -44,16 +45,17 @@ struct StageSlot {
   int shared, writer;
 };
 
+// The address of an axis's extents, and its number of tiles.
 using Tiles = std::pair<Address, int>;
 
 PlaneStage plane_stage(const Layout& layout, const std::vector<StageSlot>& slots, const std::vector<PlaneStep>& steps,
-                       Tiles down, Tiles across, int between, int shared_bytes, Place gains, Place scores,
+                       Tiles down, Tiles across, int between, int shared_bytes, Place grad_loss, Place scores,
                        Index scores_stride) {
   const Index blocks = layout.outer * layout.inner * layout.channels * down.second * across.second;
   if (steps.size() > PlaneProgram::kMostSteps || slots.size() > PlaneProgram::kMostSlots || blocks > INT32_MAX ||
       shared_bytes > kSharedBytes)
     throw std::invalid_argument("this stage does not fit the CUDA pyramid kernel");
-  PlaneStage stage{{}, {}, gains, scores};
+  PlaneStage stage{{}, {}, grad_loss, scores};
   PlaneProgram& program = stage.program;
   std::copy(steps.begin(), steps.end(), program.steps);
   for (const auto& [slot, place, shared, writer] : slots) {
@@ -70,15 +72,15 @@ PlaneStage plane_stage(const Layout& layout, const std::vector<StageSlot>& slots
   program.between = between;
   // After the last step, the same memory adds up the threads' scores.
   program.shared_bytes = std::max<int>(shared_bytes, kPlaneThreads * sizeof(double));
-  program.wide = layout.wide;
-  program.round = layout.round;
+  program.in_float64 = layout.in_float64;
+  program.rounds = layout.rounds;
   program.per_item = layout.per_item;
   program.epsilon = layout.epsilon;
   program.scores_stride = scores_stride;
   return stage;
 }
 
-// A kernel's body on `threads` (a power of two) real threads, so that it can be checked without a GPU.
+// Runs a kernel's body on `threads` (a power of two) real threads, so that it can be checked without a GPU.
 template <class Body>
 void run_on_host(int blocks, int threads, int shared_bytes, const Body& body) {
   // A GPU's shared memory starts as rubbish, so a read of what no step wrote must show here too.
@@ -126,10 +128,19 @@ void bind_planes(py::module_& module) {
         return PlaneAxis{Pointer{spans}, Pointer{weights}, taps, inputs, outputs};
       }));
   py::class_<PlaneStep>(module, "PlaneStep")
-      .def(py::init([](PlaneAxis rows, PlaneAxis columns, int source, int base, int mask, int target, double a,
-                       double b, double weight, bool identity, int finish) {
-        return PlaneStep{
-            rows, columns, source, base, mask, target, a, b, weight, identity, static_cast<Finish>(finish)};
+      .def(py::init([](PlaneAxis rows, PlaneAxis columns, int source, int base, int mask, int target, double base_scale,
+                       double product_scale, double weight, bool identity, int finish) {
+        return PlaneStep{rows,
+                         columns,
+                         source,
+                         base,
+                         mask,
+                         target,
+                         base_scale,
+                         product_scale,
+                         weight,
+                         identity,
+                         static_cast<Finish>(finish)};
       }));
   py::class_<StageSlot>(module, "StageSlot").def(py::init<Slot, Place, int, int>());
   py::class_<PlaneStage>(module, "PlaneStage")
@@ -140,22 +151,24 @@ void bind_planes(py::module_& module) {
   module.attr("MOST_STAGE_STEPS") = PlaneProgram::kMostSteps;
   module.attr("MOST_STAGE_SLOTS") = PlaneProgram::kMostSlots;
   module.def("run_planes_on_host", [](const PlaneStage& stage, const std::vector<Address>& addresses, int threads) {
-    (stage.program.wide ? run_planes_on_host<double> : run_planes_on_host<float>)(stage.at(addresses), threads);
+    (stage.program.in_float64 ? run_planes_on_host<double> : run_planes_on_host<float>)(stage.at(addresses), threads);
   });
-  module.def("run_sums_on_host", [](Address scores, Address losses, int items, int count, bool wide, int threads) {
-    (wide ? run_sums_on_host<double> : run_sums_on_host<float>)({Pointer{scores}, Pointer{losses}, items, count, wide},
-                                                                threads);
-  });
+  module.def(
+      "run_sums_on_host", [](Address scores, Address losses, int items, int count, bool in_float64, int threads) {
+        (in_float64 ? run_sums_on_host<double>
+                    : run_sums_on_host<float>)({Pointer{scores}, Pointer{losses}, items, count, in_float64}, threads);
+      });
 #ifdef LF_WITH_CUDA
   py::module_ cuda = module.def_submodule("cuda");
   cuda.def("trouble", &probe_planes);
   cuda.def("launch", [](const PlaneStage& stage, const std::vector<Address>& addresses, int device, Address stream) {
     require_launched(launch_planes(stage.at(addresses), device, Pointer{stream}));
   });
-  cuda.def(
-      "launch_sums", [](Address scores, Address losses, int items, int count, bool wide, int device, Address stream) {
-        require_launched(launch_sums({Pointer{scores}, Pointer{losses}, items, count, wide}, device, Pointer{stream}));
-      });
+  cuda.def("launch_sums",
+           [](Address scores, Address losses, int items, int count, bool in_float64, int device, Address stream) {
+             require_launched(
+                 launch_sums({Pointer{scores}, Pointer{losses}, items, count, in_float64}, device, Pointer{stream}));
+           });
 #endif
 }
 

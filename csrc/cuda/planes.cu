@@ -6,7 +6,7 @@
 namespace lf {
 namespace {
 
-// Left alone, the compiler takes so many registers that only three fit on a multiprocessor. Four need no spills.
+// Left alone, the compiler takes so many registers that only three blocks fit on a multiprocessor. Four need no spills.
 constexpr int kBlocksAtOnce = 4;
 
 template <class T>
@@ -44,12 +44,12 @@ const char* launch(void (*kernel)(Argument), const Argument& argument, int block
 }  // namespace
 
 const char* launch_planes(const PlaneProgram& program, int device, void* stream) {
-  const auto kernel = program.wide ? planes<double> : planes<float>;
+  const auto kernel = program.in_float64 ? planes<double> : planes<float>;
   return launch(kernel, program, program.blocks, program.shared_bytes, device, stream);
 }
 
 const char* launch_sums(const ScoreSums& sums, int device, void* stream) {
-  return launch(sums.wide ? score_sums<double> : score_sums<float>, sums, sums.items, 0, device, stream);
+  return launch(sums.in_float64 ? score_sums<double> : score_sums<float>, sums, sums.items, 0, device, stream);
 }
 
 const char* probe_planes(int device) {

@@ -29,6 +29,8 @@ LF_INLINE void sum_scores(const ScoreSums& sums, int block, int thread, int thre
   if (thread == 0) static_cast<T*>(sums.losses)[block] = loss;
 }
 
+// One thread's part in taking one tile of one channel of one plane through a stage. Each step first mixes rows into
+// shared memory, and then mixes columns and finishes. T is the type of the arithmetic.
 template <class T>
 class Plane {
  public:
@@ -44,9 +46,9 @@ class Plane {
         mix_rows(step, rows, columns);
         barrier();
       }
-      const bool gained = program_.gains && s + 1 == program_.step_count;
-      const T gain = gained ? static_cast<const T*>(program_.gains)[program_.per_item ? outer_ : 0] : 1;
-      finish(step, rows, columns, gain);
+      const bool is_scaled = program_.grad_loss && s + 1 == program_.step_count;
+      const T grad = is_scaled ? static_cast<const T*>(program_.grad_loss)[program_.per_item ? outer_ : 0] : 1;
+      finish(step, rows, columns, grad);
       barrier();
     }
     if (!program_.scores) return;
@@ -95,7 +97,7 @@ class Plane {
     return found;
   }
 
-  // The usual type is told from the others by one comparison.
+  // Calls f with a typed pointer to the view's data. T is the usual type, so it is tested before the switch.
   template <class F>
   static LF_INLINE void typed(const View& view, const F& f) {
     if (view.dtype == kDType<T>) return f(static_cast<T*>(view.data) + view.start);
@@ -122,18 +124,20 @@ class Plane {
     });
   }
 
-  // Input k is at data[start + k * stride]. The first taps are all loaded before any is used, so that their waits
-  // overlap.
+  // One output of a table, whose input k is at data[start + k * stride]. The first taps are all loaded before any is
+  // used, so that their waits overlap.
   template <class Stored, class Offset>
   static LF_INLINE T mixed(const PlaneAxis& axis, int output, const Stored* data, Offset start, Offset stride) {
-    constexpr int kAtOnce = 5;
+    constexpr int kAtOnce = 5;  // the taps of the binomial filter
     const T* weights = static_cast<const T*>(axis.weights) + output * axis.taps;
     const int length = axis.spans[2 * output + 1];
     const Stored* line = data + (length ? start + axis.spans[2 * output] * stride : 0);
-    T shares[kAtOnce], values[kAtOnce], sum = 0;
-    for (int k = 0; k < kAtOnce; ++k)
-      shares[k] = k < length ? weights[k] : 0, values[k] = k < length ? value_of(line[k * stride]) : 0;
-    for (int k = 0; k < kAtOnce; ++k) sum += shares[k] * values[k];
+    T tap_weights[kAtOnce], values[kAtOnce], sum = 0;
+    for (int k = 0; k < kAtOnce; ++k) {
+      tap_weights[k] = k < length ? weights[k] : 0;
+      values[k] = k < length ? value_of(line[k * stride]) : 0;
+    }
+    for (int k = 0; k < kAtOnce; ++k) sum += tap_weights[k] * values[k];
     for (int k = kAtOnce; k < length; ++k) sum += weights[k] * value_of(line[k * stride]);
     return sum;
   }
@@ -146,8 +150,12 @@ class Plane {
     const int down = threads_ / width, across = threads_ - down * width;
     for (int row = top + thread_ / width, column = left + thread_ % width; row < bottom;) {
       f(row, column);
-      row += down, column += across;
-      if (column >= right) column -= width, ++row;
+      row += down;
+      column += across;
+      if (column >= right) {
+        column -= width;
+        ++row;
+      }
     }
   }
 
@@ -168,9 +176,10 @@ class Plane {
     typed(source, [&](auto* data) { mix(data, Index{0}, source.row_stride, program_.channels); });
   }
 
-  LF_INLINE void finish(const PlaneStep& step, const Extent& rows, const Extent& columns, T gain) {
+  LF_INLINE void finish(const PlaneStep& step, const Extent& rows, const Extent& columns, T grad) {
     const View source = view(step.source), base = view(step.base), mask = view(step.mask), target = view(step.target);
-    const T a = static_cast<T>(step.a) * gain, b = static_cast<T>(step.b) * gain;
+    const T base_scale = static_cast<T>(step.base_scale) * grad;
+    const T product_scale = static_cast<T>(step.product_scale) * grad;
     const T epsilon = static_cast<T>(program_.epsilon);
     T penalties = 0;
     for_share(rows.first, rows.end, columns.first, columns.end, [&](int row, int column) {
@@ -179,14 +188,14 @@ class Plane {
       const T added = step.base >= 0 ? read(base, row, column) : 0;
       T value = step.identity ? read(source, row, column)
                               : mixed(step.columns, column, shared_, between(rows, columns, row), 1);
-      value = b * (program_.round ? round_half_up(value) : value);
-      if (step.base >= 0) value += a * added;
-      const T share = step.mask >= 0 ? read(mask, row, column) : 1;
+      value = product_scale * (program_.rounds ? round_half_up(value) : value);
+      if (step.base >= 0) value += base_scale * added;
+      const T mask_value = step.mask >= 0 ? read(mask, row, column) : 1;
       if (is_norm(step.finish)) {
-        if (is_own) penalties += masked(step.finish, penalty(step.finish, value, epsilon), share);
+        if (is_own) penalties += masked(step.finish, penalty(step.finish, value, epsilon), mask_value);
         value = slope(step.finish, value, epsilon);
       }
-      value = masked(step.finish, value, share);
+      value = masked(step.finish, value, mask_value);
       if (step.target >= 0) write(target, row, column, value, is_own);
     });
     score_ += step.weight * penalties;

@@ -6,8 +6,9 @@
 
 namespace lf {
 
+// The threads of a block. block_sum needs a power of two.
 constexpr int kPlaneThreads = 256;
-// What every GPU grants a block without being asked.
+// The shared memory that every GPU grants a block without being asked for more.
 constexpr int kSharedBytes = 48 << 10;
 
 // The half-open ranges of one step along one axis, for one tile. In the order of Extent in stages.py.
@@ -26,7 +27,7 @@ struct PlaneAxis {
 struct PlaneStep {
   PlaneAxis rows, columns;
   int source, base, mask, target;  // slots, or -1
-  double a, b, weight;
+  double base_scale, product_scale, weight;
   bool identity;
   Finish finish;
 };
@@ -46,6 +47,7 @@ struct PlaneTiles {
 };
 
 struct PlaneProgram {
+  // These limits keep the whole structure within the size of a kernel's arguments.
   static constexpr int kMostSteps = 18, kMostSlots = 28;
   PlaneStep steps[kMostSteps];
   PlaneSlot slots[kMostSlots];
@@ -54,11 +56,11 @@ struct PlaneProgram {
   int blocks, inner, channels;
   int between;  // where the result of a step's first pass goes in shared memory, in elements
   int shared_bytes;
-  bool wide, round, per_item;
+  bool in_float64, rounds, per_item;
   double epsilon;
-  const void* gains;    // one, or one for each item, or null
-  void* scores;         // one for each block, in the type of the arithmetic, or null
-  Index scores_stride;  // from one outer index's scores to the next one's
+  const void* grad_loss;  // scales the last step: one value, one for each item, or null
+  void* scores;           // one for each block, in the type of the arithmetic, or null
+  Index scores_stride;    // from one outer index's scores to the next one's
 };
 static_assert(sizeof(PlaneProgram) <= 4096, "the limit of a kernel's arguments");
 
@@ -67,7 +69,7 @@ struct ScoreSums {
   const void* scores;
   void* losses;
   int items, count;
-  bool wide;
+  bool in_float64;
 };
 
 // Each returns CUDA's error message, or an empty one.

@@ -1,3 +1,4 @@
+// The Python bindings of the CPU's pyramid programs. lapgan_fast/pyramid/cpu.py calls them.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -31,17 +32,18 @@ void bind_pyramid(py::module_& module) {
   py::class_<Layout>(module, "Layout")
       .def(py::init<std::vector<Slot>, int, int, Index, Index, Index, bool, bool, bool, double>());
   py::class_<Step>(module, "Step")
-      .def(py::init([](std::array<StretchedTable, kAxes> tables, int source, int base, int mask, int target, double a,
-                       double b, int finish, double weight, int stage) {
-        return Step{tables, source, base, mask, target, a, b, static_cast<Finish>(finish), weight, stage};
+      .def(py::init([](std::array<StretchedTable, kAxes> tables, int source, int base, int mask, int target,
+                       double base_scale, double product_scale, int finish, double weight, int stage) {
+        return Step{tables, source, base, mask, target, base_scale, product_scale, static_cast<Finish>(finish),
+                    weight, stage};
       }));
   py::class_<Plan>(module, "Plan")
       .def(py::init<Layout, std::vector<Step>>())
       .def("run",
-           [](const Plan& plan, const std::vector<Address>& addresses, Address gains, Address losses, int threads) {
+           [](const Plan& plan, const std::vector<Address>& addresses, Address grad_loss, Address losses, int threads) {
              std::optional<py::gil_scoped_release> unlocked;
              if (plan.elements() > kElementsUnderLock) unlocked.emplace();
-             plan.run(addresses, gains, losses, threads);
+             plan.run(addresses, grad_loss, losses, threads);
            });
 }
 

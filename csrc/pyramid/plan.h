@@ -1,8 +1,8 @@
 // A program of pyramid steps, bound to one shape and layout, and its division into tiles for the cache and the threads.
 //
 // Steps come in stages. A large image goes through a stage one tile at a time. Whatever a later step of the stage reads
-// is computed, with the rim that it needs, into a window that stays in the cache. So neighbouring tiles repeat a
-// little work, and none waits for another.
+// is computed, with the rim of extra pixels that it needs, into a window that stays in the cache. So neighbouring tiles
+// repeat a little work, and none waits for another.
 #pragma once
 
 #include <array>
@@ -14,35 +14,39 @@
 
 namespace lf {
 
+// Table in lapgan_fast/pyramid/tables.py explains the fields.
 struct StretchedTable {
   std::shared_ptr<Table> table;
   Index seam, period, advance, repeats;
 };
 
+// Step in lapgan_fast/pyramid/programs.py explains the fields.
 struct Step {
   std::array<StretchedTable, kAxes> tables;
   int source, base, mask, target;  // slots, or -1
-  double a, b;
+  double base_scale, product_scale;
   Finish finish;
   double weight;  // of the score
-  int stage;      // Consecutive steps with the same number form one.
+  int stage;      // Consecutive steps with the same number form a stage.
 };
 
 class Plan {
  public:
   Plan(Layout layout, std::vector<Step> steps);
 
-  // `gains` scales the last step, and `losses` gets the weighted sum of the scores. Either may be null. They have the
-  // type of the arithmetic, and one value or one for each item.
-  void run(const std::vector<Address>& addresses, Address gains, Address losses, int threads) const;
+  // `grad_loss` scales the last step, and `losses` gets the weighted sum of the penalties. Either may be null. They
+  // have the type of the arithmetic, and one value or one for each item.
+  void run(const std::vector<Address>& addresses, Address grad_loss, Address losses, int threads) const;
   Index elements() const { return elements_; }
 
  private:
   struct TiledStage {
-    int begin, end;  // its steps
-    Index parts[kAxes], tiles, first_tile;
+    int begin, end;      // its steps
+    Index parts[kAxes];  // how many tiles lie along each axis
+    Index tiles;         // their product
+    Index first_tile;    // the number of tiles in the stages before
   };
-  // How the steps after one use its target.
+  // Whether a step's target is read later in its own stage, and whether it is read or returned after that stage.
   struct Use {
     bool in_stage, after_stage;
   };
@@ -61,7 +65,11 @@ class Plan {
   std::vector<std::array<Axis, kAxes>> axes_;
   std::vector<Use> uses_;
   std::vector<TiledStage> stages_;
-  Index elements_, group_images_, inner_groups_, tiles_ = 0, scratch_bytes_ = 0;
+  Index elements_;           // of the largest slot, over all images
+  Index group_images_;       // how many images go through the steps together
+  Index inner_groups_;       // how many such groups each outer index has
+  Index tiles_ = 0;          // of one image, over all stages
+  Index scratch_bytes_ = 0;  // that one group needs
   std::vector<Index> scratch_offsets_;
   bool bypass_cache_;
 };

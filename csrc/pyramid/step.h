@@ -1,4 +1,5 @@
-// One pyramid step, target = finish(a * base + b * (source times a table along each axis)), as the SIMD code sees it.
+// One pyramid step, as the SIMD code sees it: target = finish(base_scale * base + product_scale * product), where the
+// product is the source times a table along each axis. lapgan_fast/pyramid/programs.py defines the terms.
 #pragma once
 
 #include "pyramid/layout.h"
@@ -13,30 +14,37 @@ constexpr Index kMargin = 4 * kMostTaps * kMostChannels;
 
 enum AxisName { kLayers, kRows, kColumns, kAxes };
 
+// A range of layers, of rows and of columns.
 struct Box {
   Span along[kAxes];
 };
 
-// Element (image, layer, row, x) is at data[start + image * image_stride + layer * layer_stride + row * row_stride +
-// x].
+// Where a step finds a slot. Element x of a row is at
+// data[start + image * image_stride + layer * layer_stride + row * row_stride + x].
 struct Operand {
   void* data;  // null for an operand that the step does not have
   DType dtype;
   Index start, image_stride, layer_stride, row_stride;
-  bool has_margins, one_channel;
+  bool has_margins;  // Whether kMargin elements before and after the data may be read.
+  bool one_channel;  // as in Slot
 };
 
 // One thread's working memory for a block.
 struct Buffers {
-  Memory widened, gathered, between, result, other;
+  Memory widened;       // the source, converted to the type of the arithmetic
+  Memory gathered;      // the source, mixed over its layers; later, a product that still lacks its base
+  Memory between;       // the result of the first of the two passes, over rows and over columns
+  Memory result;        // the result, before it is masked, scored or rounded
+  Memory base_or_mask;  // either of these, converted to the type of the arithmetic
 };
 
-// One box of the targets of some images. Its first column is even.
+// The work of one call of run_block: one step, on the same box of the target in each of several images. The box's
+// first column is even, so that a doubling stencil starts on a whole pair of outputs.
 struct Block {
   const Layout* layout;
   const Axis* axes;
   Operand source, base, mask, target;
-  double a, b;
+  double base_scale, product_scale;
   Finish finish;
   bool bypass_cache;  // The target is too large to stay in the cache until it is read.
   Index images;
@@ -44,7 +52,7 @@ struct Block {
   Buffers* buffers;
 };
 
-// With a norm, it returns the sum of the masked penalties, and the target gets their slopes.
+// Computes a block. With a norm, it returns the sum of the masked penalties and stores their slopes in the target.
 #define LF_DECLARE_STEP(isa)            \
   namespace isa {                       \
   double run_block(const Block& block); \

@@ -13,7 +13,7 @@ constexpr Index kWidestVector = 16;
 
 Table::Table(Index inputs, Index outputs, Index width, const std::int64_t* first, const std::int64_t* length,
              const double* weights)
-    : rows_(outputs), weights_(weights, weights + outputs * width), narrow_weights_(weights_.begin(), weights_.end()) {
+    : rows_(outputs), weights_(weights, weights + outputs * width), float_weights_(weights_.begin(), weights_.end()) {
   for (Index i = 0, high = 0; i < outputs; ++i) {
     high = std::max<Index>(high, first[i] + length[i]);
     rows_[i] = {first[i], length[i], first[i], high, i * width};
@@ -25,20 +25,25 @@ Table::Table(Index inputs, Index outputs, Index width, const std::int64_t* first
   find_stencil();
 }
 
-Axis Table::axis(bool wide, Index seam, Index period, Index advance, Index repeats) const {
+Axis Table::axis(bool in_float64, Index seam, Index period, Index advance, Index repeats) const {
   Axis axis = axis_;
-  axis.seam = seam, axis.period = period, axis.advance = advance, axis.repeats = repeats;
+  axis.seam = seam;
+  axis.period = period;
+  axis.advance = advance;
+  axis.repeats = repeats;
   axis.inputs += repeats * advance;
   axis.outputs += repeats * period;
   axis.regular.end += repeats * period;
-  axis.weights = wide ? static_cast<const void*>(weights_.data()) : narrow_weights_.data();
-  if (!varying_.empty()) axis.varying = wide ? static_cast<const void*>(varying_.data()) : narrow_varying_.data();
+  axis.weights = in_float64 ? static_cast<const void*>(weights_.data()) : float_weights_.data();
+  if (!varying_.empty()) axis.varying = in_float64 ? static_cast<const void*>(varying_.data()) : float_varying_.data();
   return axis;
 }
 
-// An output must read exactly the stencil's inputs. One more, though of zero weight, would spread a NaN.
+// The longest span around the middle whose outputs read the same pattern of inputs, and if asked with the same weights.
+// The patterns must match exactly, because reading one more input would spread a NaN even if its weight were zero.
 Span Table::outputs_like_the_middle(bool same_weights) const {
-  const Index period = phases(), middle = (axis_.outputs - period) / 2 / period * period;
+  const Index period = phases();
+  const Index middle = (axis_.outputs - period) / 2 / period * period;
   const auto period_is_alike = [&](Index start) {
     for (Index phase = 0; phase < period; ++phase) {
       const TableRow &row = rows_[start + phase], &model = rows_[middle + phase];
@@ -54,6 +59,7 @@ Span Table::outputs_like_the_middle(bool same_weights) const {
   return alike;
 }
 
+// Sets the stencil, if the matrix is the identity or if it halves or doubles the length.
 void Table::find_stencil() {
   const Index inputs = axis_.inputs, outputs = axis_.outputs;
   const Span constant = outputs_like_the_middle(true);
@@ -72,7 +78,7 @@ void Table::find_stencil() {
     axis_.offset[phase] = offset;
     axis_.taps[phase] = row.length;
   }
-  axis_.stencil = phases() == 2 ? Stencil::twice : Stencil::halve;
+  axis_.stencil = phases() == 2 ? Stencil::doubling : Stencil::halving;
   // Weights that differ only near the borders count as constant, and those outputs as irregular.
   const Span same_taps = outputs_like_the_middle(false);
   const bool varies = constant.size() == phases() && same_taps.size() > constant.size();
@@ -80,6 +86,7 @@ void Table::find_stencil() {
   if (varies) spell_out_varying_weights();
 }
 
+// Lays the weights out tap by tap, so that one load gives a tap's weights for several neighbouring outputs.
 void Table::spell_out_varying_weights() {
   axis_.varying_pitch = axis_.outputs / phases() + 1 + kWidestVector;
   varying_.assign((axis_.taps[0] + axis_.taps[1]) * axis_.varying_pitch, 0);
@@ -88,7 +95,7 @@ void Table::spell_out_varying_weights() {
     for (Index k = 0; k < rows_[i].length; ++k)
       varying_[(first_tap + k) * axis_.varying_pitch + i / phases()] = weights_[rows_[i].weights + k];
   }
-  narrow_varying_.assign(varying_.begin(), varying_.end());
+  float_varying_.assign(varying_.begin(), varying_.end());
 }
 
 }  // namespace lf

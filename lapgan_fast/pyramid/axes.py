@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 Dims = int | Sequence[int] | None
@@ -12,19 +13,21 @@ Size = int | Sequence[int]
 MOST_AXES = 3
 
 
-def whole(value: Any, name: str) -> int:
+def as_integer(value: Any, name: str) -> int:
+    """Return the argument `name` as an int, or as it is if it is a symbolic size. Refuse floats and bools."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[return-value]
 
 
-def from_the_end(dims: Dims, shape: Sequence[int], name: str) -> list[int]:
-    """Negative positions, in the order given."""
+def negative_dims(dims: Dims, shape: Sequence[int], name: str) -> list[int]:
+    """Check `dims` against the shape of the argument `name`, and return them counted from the end, in their order."""
     if dims is None:
         if len(shape) < 2:
-            raise ValueError(f"{name} must be [..., H, W], not {list(shape)}; for a signal, pass dims=-1")
+            raise ValueError(f"{name} must be [..., H, W], not {list(shape)}; for a signal, pass `dims=-1`")
         dims = (-2, -1)
-    given = [operator.index(whole(dim, "dims")) for dim in (dims if isinstance(dims, (tuple, list)) else [dims])]
+    listed = dims if isinstance(dims, (tuple, list)) else [dims]
+    given = [operator.index(as_integer(dim, "dims")) for dim in listed]
     if not all([-len(shape) <= dim < len(shape) for dim in given]):
         raise ValueError(f"dims is {dims}, but {name} has shape {list(shape)}")
     positions = [dim if dim < 0 else dim - len(shape) for dim in given]
@@ -36,20 +39,20 @@ def from_the_end(dims: Dims, shape: Sequence[int], name: str) -> list[int]:
 
 
 def size_of(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, ...]:
-    """Along the axes in rising order."""
+    """Return the sides of `shape` along the filtered axes, in rising order of the axes."""
     return tuple([shape[dim] for dim in sorted(dims)])
 
 
 def given_size(size: Size, dims: Sequence[int]) -> tuple[int, ...]:
-    """One side for all axes, or one for each in the order of `dims`, as sides along the axes in rising order."""
+    """Return a user's size in the order of `size_of`. It is one side for all axes, or one for each of `dims`."""
     sides = size if isinstance(size, (tuple, list, torch.Size)) else (size,) * len(dims)
     if len(sides) != len(dims):
         raise ValueError(f"a size is one integer, or one for each of the {len(dims)} filtered axes, not {size!r}")
-    return tuple([whole(sides[dims.index(dim)], "size") for dim in sorted(dims)])
+    return tuple([as_integer(sides[dims.index(dim)], "size") for dim in sorted(dims)])
 
 
 def resized(shape: Sequence[int], dims: Sequence[int], size: Sequence[int]) -> list[int]:
-    """`shape`, with `size` along the axes in rising order."""
+    """Return `shape` with other sides along the filtered axes. `size` is in the order of `size_of`."""
     result = list(shape)
     for dim, side in zip(sorted(dims), size):
         result[dim] = side
@@ -57,6 +60,9 @@ def resized(shape: Sequence[int], dims: Sequence[int], size: Sequence[int]) -> l
 
 
 def broadcast(one: Sequence[int], other: Sequence[int], names: str) -> torch.Size:
+    """Return the shape to which both broadcast. `names` says in the error whose shapes they are."""
     if any([a != b and a != 1 and b != 1 for a, b in zip(reversed(one), reversed(other))]):
         raise ValueError(f"{names} do not broadcast: {list(one)} and {list(other)}")
-    return torch.broadcast_shapes(one, other)
+    if torch.compiler.is_compiling() or not all([type(side) is int for side in (*one, *other)]):
+        return torch.broadcast_shapes(one, other)  # This takes symbolic and traced sizes, but is much slower.
+    return torch.Size(one if one == other else np.broadcast_shapes(tuple(one), tuple(other)))

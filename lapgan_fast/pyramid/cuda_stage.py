@@ -18,18 +18,21 @@ def launch(stage: _core.PlaneStage, addresses: list[int], device: torch.device, 
 
 
 def launch_sums(
-    scores: int, losses: int, items: int, count: int, wide: bool, device: torch.device, stream: int
+    scores: int, losses: int, items: int, count: int, in_float64: bool, device: torch.device, stream: int
 ) -> None:
-    """From the addresses of scores [items, count] and of losses [items]."""
-    _core.cuda.launch_sums(scores, losses, items, count, wide, device.index, stream)
+    """Sum the scores [items, count] into the losses [items]. Both are given by their addresses."""
+    _core.cuda.launch_sums(scores, losses, items, count, in_float64, device.index, stream)
 
 
 class CudaStage:
-    """`gpu.Launcher` describes the methods."""
+    """Several steps as one launch of the CUDA kernel. `gpu.Launcher` describes the methods."""
 
     def __init__(self, layout: Layout, steps: range, tiles: Tiles, uploads: DeviceTables) -> None:
-        self._layout, self._tiles, self._uploads = layout, tiles, uploads
-        self._steps, self._slots = layout.program.steps[steps.start : steps.stop], stages.slots_of(layout, steps)
+        self._layout = layout
+        self._tiles = tiles
+        self._uploads = uploads
+        self._steps = layout.program.steps[steps.start : steps.stop]
+        self._slots = stages.slots_of(layout, steps)  # The kernel knows a slot by its position in this list.
         blocks_per_item = layout.inner * layout.channels * len(tiles.down) * len(tiles.across)
         self.scores_per_item = blocks_per_item if any(step.scored for step in self._steps) else 0
 
@@ -43,7 +46,7 @@ class CudaStage:
         source, base, mask, target = (
             slot if slot == ABSENT else self._slots.index(slot) for slot in stages.operands(step)
         )
-        factors = (step.a, step.b, step.weight)
+        factors = (step.base_scale, step.product_scale, step.weight)
         is_identity = step.operator == "identity"
         return _core.PlaneStep(
             self._axis(rows), self._axis(columns), source, base, mask, target, *factors, is_identity, step.finish
@@ -55,9 +58,11 @@ class CudaStage:
         return _core.StageSlot(self._layout.slots[slot].native(), place, shared, writer)
 
     def _extents(self, extents: np.ndarray) -> tuple[int, int]:
-        return 0 if len(extents) == 1 else self._uploads.integers(extents).data_ptr(), len(extents)
+        """Return the address of an axis's extents, and its number of tiles. A single tile needs no extents."""
+        address = 0 if len(extents) == 1 else self._uploads.integers(extents).data_ptr()
+        return address, len(extents)
 
-    def bind(self, places: dict[int, Place], gains: Place, scores: Place, scores_stride: int) -> None:
+    def bind(self, places: dict[int, Place], grad_loss: Place, scores: Place, scores_stride: int) -> None:
         self._native = _core.PlaneStage(
             layout=self._layout.native(),
             slots=[self._slot(slot, places.get(slot, NOWHERE)) for slot in self._slots],
@@ -66,7 +71,7 @@ class CudaStage:
             across=self._extents(self._tiles.across),
             between=self._tiles.between,
             shared_bytes=self._tiles.shared_bytes,
-            gains=gains,
+            gains=grad_loss,
             scores=scores,
             scores_stride=scores_stride,
         )

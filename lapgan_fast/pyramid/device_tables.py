@@ -19,7 +19,7 @@ _captured: set[Tensor] = set()
 
 
 def _copy_to_device(data: bytes, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """In a thread of its own, which is outside whatever the calling thread is in.
+    """Copy the bytes to the device from a thread of its own, to escape any mode that the calling thread is in.
 
     That may be inference mode, or the warm-up of torch.compile(mode="reduce-overhead"), which sends the calling
     thread's allocations to a private pool and raises if one outlives the call.
@@ -29,25 +29,27 @@ def _copy_to_device(data: bytes, dtype: torch.dtype, device: torch.device) -> Te
 
 
 class DeviceTables:
-    """The tables of one layout."""
+    """Uploads the tables of one layout, and keeps them alive."""
 
-    def __init__(self, arithmetic: torch.dtype, device: torch.device) -> None:
-        self._arithmetic, self._device = arithmetic, device
+    def __init__(self, compute_dtype: torch.dtype, device: torch.device) -> None:
+        self._compute_dtype = compute_dtype
+        self._device = device
         self._gpu = device.index if device.type == "cuda" else None  # The interpreter's tensors are on the CPU.
         self._tensors: set[Tensor] = set()
         self._streams: set[int] = set()
 
     def upload(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
-        """The spans [outputs, 2] and the weights [outputs, taps], flat."""
+        """Return the matrix on the device: each row's first input and length [outputs * 2], and the weights, flat."""
         if matrix.weights.size >= 2**31:
             raise ValueError(
                 f"a GPU counts a filter's table in 32 bits, and this one has {matrix.weights.size} weights"
             )
-        weights = matrix.weights.astype(np.float64 if self._arithmetic == torch.float64 else np.float32)
-        return self.integers(np.stack([matrix.first, matrix.length], 1)), self._tensor(weights, self._arithmetic)
+        weights = matrix.weights.astype(np.float64 if self._compute_dtype == torch.float64 else np.float32)
+        spans = np.stack([matrix.first, matrix.length], 1)
+        return self.integers(spans), self._tensor(weights, self._compute_dtype)
 
     def integers(self, values: np.ndarray) -> Tensor:
-        """As int32, flat."""
+        """Return the values on the device, as a flat int32 tensor."""
         return self._tensor(values.astype(np.int32), torch.int32)
 
     def _tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:

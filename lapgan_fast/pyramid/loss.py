@@ -1,4 +1,4 @@
-"""The Laplacian loss and the variants that other projects paste."""
+"""The Laplacian loss and presets for the variants of it that other projects use."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from lapgan_fast.pyramid.axes import Dims
 from lapgan_fast.pyramid.execute import cache_of_executables
 from lapgan_fast.pyramid.filters import CROPPING, Filter
 from lapgan_fast.pyramid.layout import Spec
-from lapgan_fast.pyramid.ops import analysis
+from lapgan_fast.pyramid.ops import pyramid_recipe
 from lapgan_fast.pyramid.programs import NORMS, Recipe
 from lapgan_fast.sums import ordered_total
 
@@ -29,10 +29,10 @@ _SMALLEST_EPSILON = 1e-18
 
 
 class Preset(NamedTuple):
-    """How a project's pasted loss differs from ours. All use the binomial filter and leave out the low-pass."""
+    """How another project's loss differs from ours. All use the binomial filter and leave out the low-pass."""
 
-    doubles: bool = False  # the weight from each band to the next coarser one
-    averaged: bool = False  # over the bands, instead of summed
+    doubles: bool = False  # Each band has twice the weight of the next finer one.
+    averaged: bool = False  # The bands' terms are averaged, not summed.
     crops: bool = False  # An odd level loses its last row or column.
     # The mask applies only to the finished bands, keeps every second pixel per level, and is counted once, however
     # many channels it serves.
@@ -62,44 +62,66 @@ def laplacian_loss(
     filter: str | Filter = "binomial",
     preset: str | None = None,
 ) -> Array:
-    """`sum(w * band.abs().mean() for w, band in zip(weights, laplacian_pyramid(pred - target, levels)))`, fused.
+    """Return the difference between two images, summed over the levels of a Laplacian pyramid.
 
-    pred and target are [..., H, W]. `weights` has one value for each band, and one for the low-pass unless
-    `lowpass` is false; tensors among them get gradients. A non-negative `mask` broadcasts to pred. The difference
-    counts as zero where the mask is zero, and each mean is weighted by the mask's Gaussian level. In place of the
-    absolute value, the norm "l2" takes the square, and "charbonnier" takes `sqrt(band**2 + epsilon**2)`. A preset fixes
-    the weights and filter and leaves out the low-pass.
+    By default it is `sum(band.abs().mean() for band in laplacian_pyramid(pred - target, levels))`, computed without
+    storing the bands. Both `pred` and `target` get gradients.
 
-    The result is float32, or float64 for float64 inputs. It is a scalar, or with `reduction="none"` the loss of each
-    item along the first dimension.
+    - `pred`, `target`: floating-point tensors or NumPy arrays `[..., H, W]` of one shape.
+    - `levels`: the number of bands.
+    - `weights`: a factor for each band, from fine to coarse, and one for the low-pass if it counts. The default is all
+      ones. They may be numbers, tensors or one tensor, and tensors get gradients.
+    - `lowpass`: whether the low-pass is a term too. Without it, a constant offset costs nothing.
+    - `mask`: finite, non-negative weights that broadcast to `pred`. The difference counts as zero where the mask is
+      zero, and each mean is weighted by the same level of the mask's Gaussian pyramid.
+    - `norm`: what is averaged. `"l1"` is `abs(band)`, `"l2"` is `band**2`, and `"charbonnier"` is
+      `sqrt(band**2 + epsilon**2)`.
+    - `epsilon`: the constant of `"charbonnier"`, at least 1e-18.
+    - `reduction`: `"mean"` for one loss, or `"none"` for the loss of each item along the first dimension.
+    - `dims`, `filter`: as for `pyr_down`.
+    - `preset`: `"rife"`, `"rvm"` or `"fba"`, for the loss of RIFE, of Robust Video Matting or of MGMatting. A preset
+      fixes the weights and the filter, and leaves out the low-pass.
+
+    Returns a scalar, or `[B]` with `reduction="none"`. It is float32, or float64 if an image is float64.
     """
-    constants, variables = (None, []) if weights is None else _split_weights(weights)
-    options = (levels, constants, lowpass, norm, epsilon, reduction, dims, filter, preset)
-    if mask is None and not variables and dispatch.is_plain(pred, target) and dispatch.wants_gradient((pred, target)):
+    constant_weights, variable_weights = (None, []) if weights is None else _split_weights(weights)
+    options = (levels, constant_weights, lowpass, norm, epsilon, reduction, dims, filter, preset)
+    if (
+        mask is None
+        and not variable_weights
+        and dispatch.is_plain(pred, target)
+        and dispatch.wants_gradient((pred, target))
+    ):
         pred_spec = (pred.shape, pred.stride(), pred.dtype, pred.device)
         target_spec = (target.shape, target.stride(), target.dtype, target.device)
         if plain := _plain_loss(choice.forced, pred_spec, target_spec, *options):
             return plain_loss.apply(plain, pred, target)
 
-    given, pred, target = pred, arrays.image(pred, dims, "pred"), arrays.tensor(target, "target")
+    returns_tensor = isinstance(pred, Tensor)
+    pred = arrays.image(pred, dims, "pred")
+    target = arrays.tensor(target, "target")
     if pred.shape != target.shape:
         raise ValueError(f"pred and target must have one shape, not {list(pred.shape)} and {list(target.shape)}")
-    recipe = _recipe(pred.shape, pred.dtype, target.dtype, *options)
+    recipe = _loss_recipe(pred.shape, pred.dtype, target.dtype, *options)
     masks: list[Tensor] = []
     if mask is not None or recipe.filter == CROPPING:
         recipe, masks = _with_masks(recipe, pred, mask, Preset() if preset is None else PRESETS[preset])
-    if variables or not can_fuse(masks):
-        loss = composed_loss(recipe, choice.forced, [pred, target, *masks], variables or recipe.weights)
+    if variable_weights or not can_fuse(masks):
+        loss = composed_loss(recipe, choice.forced, [pred, target, *masks], variable_weights or recipe.weights)
     else:
-        # An exported program may be differentiated, whatever its example inputs were.
+        # Slopes are kept only for a gradient. An exported program may be asked for one, whatever its examples were.
         if not (dispatch.wants_gradient([pred, target]) or torch.compiler.is_exporting()):
             recipe = recipe.changed(kind="loss")
         loss = run(recipe, choice.forced, [pred, target, *masks])[0]
-    return loss if pred is given else loss.numpy()[()]
+    return loss if returns_tensor else loss.numpy()[()]
 
 
 class LaplacianLoss(torch.nn.Module):
-    """`laplacian_loss` with its options kept. Weights in a Parameter are learned, and a plain tensor is a buffer."""
+    """`laplacian_loss` as a module, which keeps its options and is called as `loss(pred, target)`.
+
+    The arguments are those of `laplacian_loss`. `weights` are numbers, one tensor or one `nn.Parameter`, which the
+    module then learns. A plain tensor given as `weights` or `mask` becomes a buffer, and so moves with the module.
+    """
 
     def __init__(
         self,
@@ -116,14 +138,24 @@ class LaplacianLoss(torch.nn.Module):
         preset: str | None = None,
     ) -> None:
         super().__init__()
-        self.levels, self.lowpass, self.norm, self.epsilon = levels, lowpass, norm, epsilon
-        self.reduction, self.dims, self.filter, self.preset = reduction, dims, filter, preset
+        self.levels = levels
+        self.lowpass = lowpass
+        self.norm = norm
+        self.epsilon = epsilon
+        self.reduction = reduction
+        self.dims = dims
+        self.filter = filter
+        self.preset = preset
         if isinstance(weights, (list, tuple)) and any(isinstance(weight, Tensor) for weight in weights):
             raise TypeError("a module's weights are numbers, one tensor or one Parameter; stack them into one")
-        self.weights, self.mask = _as_state(weights), _as_state(mask)
+        self.weights = _as_state(weights)
+        self.mask = _as_state(mask)
 
     def forward(self, pred: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-        """A `mask` given here replaces the module's own."""
+        """Return the loss between `pred` and `target`, both `[..., H, W]`, as `laplacian_loss` does.
+
+        A `mask` given here replaces the module's own for this call.
+        """
         return laplacian_loss(
             pred,
             target,
@@ -144,12 +176,15 @@ class LaplacianLoss(torch.nn.Module):
 
 
 def _as_state(value: Any) -> Any:
-    """A plain tensor as a buffer, so that it moves with its module."""
+    """Wrap a plain tensor as a buffer, so that it moves with its module. Return anything else as it is."""
     return torch.nn.Buffer(value) if isinstance(value, Tensor) and not value.requires_grad else value
 
 
 def _split_weights(weights: Weights) -> tuple[tuple[float, ...] | None, list[Tensor | float]]:
-    """The weights as constants of the fused kernel, or else ones in their place and the weights as variables."""
+    """Return the weights for the recipe, and the weights that torch must apply.
+
+    If all are constants, they go in the recipe and the second result is empty. Otherwise the recipe gets ones.
+    """
     values = list(weights)
     if any([isinstance(value, Tensor) and value.numel() != 1 for value in values]):
         raise ValueError("weights must be one number for each term")
@@ -171,17 +206,17 @@ def _is_constant(weight: Tensor | float) -> bool:
 
 @cache_of_executables
 def _plain_loss(
-    forced: str, pred_spec: tuple[Any, ...], target_spec: tuple[Any, ...], *options: Any
+    backend_override: str, pred_spec: tuple[Any, ...], target_spec: tuple[Any, ...], *options: Any
 ) -> plain_loss.PlainLoss | None:
     pred, target = Spec(*pred_spec), Spec(*target_spec)
     if pred.shape != target.shape or not dispatch.is_value(options):  # What cannot be cached is not worth preparing.
         return None
-    recipe = _recipe(pred.shape, pred.dtype, target.dtype, *options)
-    return None if recipe.filter == CROPPING else plain_loss.prepare(recipe, forced, [pred, target])
+    recipe = _loss_recipe(pred.shape, pred.dtype, target.dtype, *options)
+    return None if recipe.filter == CROPPING else plain_loss.prepare(recipe, backend_override, [pred, target])
 
 
 @dispatch.cached_when_eager
-def _recipe(
+def _loss_recipe(
     shape: tuple[int, ...],
     pred_type: torch.dtype,
     target_type: torch.dtype,
@@ -195,23 +230,24 @@ def _recipe(
     filter: str | Filter,
     preset: str | None,
 ) -> Recipe:
-    """Of the loss with its slopes and no masks."""
+    """Check the loss's arguments, and return the recipe that keeps its slopes and has no masks."""
     if pred_type not in dtypes.FLOATS or target_type not in dtypes.FLOATS:
         raise TypeError(f"pred and target must be floating point, not {pred_type} and {target_type}")
     _check_choice("norm", norm, list(NORMS))
     _check_choice("reduction", reduction, REDUCTIONS)
     if norm == "charbonnier" and not _SMALLEST_EPSILON <= epsilon < math.inf:
         raise ValueError(f"epsilon must be finite and at least {_SMALLEST_EPSILON}, not {epsilon}")
-    recipe = analysis("laplacian", shape, torch.promote_types(pred_type, target_type), levels, None, dims, filter)
+    recipe = pyramid_recipe("laplacian", shape, torch.promote_types(pred_type, target_type), levels, None, dims, filter)
     if reduction == "none" and -len(shape) in recipe.dims:
         raise ValueError(
-            f'reduction="none" needs a batch as the first dimension, but that of {list(shape)} is filtered'
+            f'`reduction="none"` needs a batch as the first dimension, but that of {list(shape)} is filtered'
         )
     if preset is not None:
         _check_choice("preset", preset, list(PRESETS))
         if weights is not None or filter != "binomial":
             raise ValueError("a preset fixes the weights and the filter")
-        recipe, lowpass = _with_preset(recipe, preset), False
+        recipe = _with_preset(recipe, preset)
+        lowpass = False
         weights = recipe.weights
     terms = recipe.depth + bool(lowpass)
     if terms == 0:
@@ -235,8 +271,12 @@ def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
 
 
 def _with_preset(recipe: Recipe, name: str) -> Recipe:
-    preset, bands, size = PRESETS[name], recipe.depth, recipe.size(0)
-    weights = tuple([(2**band if preset.doubles else 1) / (bands if preset.averaged else 1) for band in range(bands)])
+    preset = PRESETS[name]
+    bands = recipe.depth
+    size = recipe.size(0)
+    growth = 2 if preset.doubles else 1
+    divisor = bands if preset.averaged else 1
+    weights = tuple([growth**level / divisor for level in range(bands)])
     if not preset.crops:
         return recipe.changed(weights=weights)
     if any([side < 2**bands for side in size]):
@@ -246,36 +286,50 @@ def _with_preset(recipe: Recipe, name: str) -> Recipe:
 
 
 def _with_masks(recipe: Recipe, pred: Tensor, mask: Array | None, preset: Preset) -> tuple[Recipe, list[Tensor]]:
-    """For each term that is not a plain mean, the weight of each element in its sum, expanded to its band's shape."""
-    levels: Sequence[Tensor | None] = [None] * len(recipe.weights)
+    """Return the recipe with its masks noted, and a mask for each term that is not a plain mean.
+
+    Each mask has its band's shape and is divided by its total, so that a masked sum is a weighted mean.
+    """
+    level_masks: Sequence[Tensor | None] = [None] * len(recipe.weights)
     if mask is not None:
-        levels = _mask_levels(recipe, _checked_mask(recipe, arrays.tensor(mask, "mask"), pred), preset)
-    masked, masks = [], []
-    for level, weight in enumerate(levels):
+        finest = _checked_mask(recipe, arrays.tensor(mask, "mask"), pred)
+        level_masks = _mask_levels(recipe, finest, preset)
+    masked = []
+    masks = []
+    for level, level_mask in enumerate(level_masks):
         if preset.crops:
-            weight = _without_odd_ends(recipe, level, weight, pred)
-        masked.append(weight is not None)
-        if weight is not None:
-            shape, counted = recipe.shape(pred.shape, level), ordered_total(weight, recipe.per_item)
-            if not preset.masks_bands:  # Each weight counts once for each element that it serves.
-                first = int(recipe.per_item)
-                counted = counted * (math.prod(shape[first:]) // max(math.prod(weight.shape[first:]), 1))
-            counted = torch.where(counted == 0, 1, counted).view(-1, *[1] * (pred.ndim - 1))
-            masks.append((weight / counted).expand(shape))
-    return recipe.changed(masked=tuple(masked), holes=mask is not None and not preset.masks_bands), masks
+            level_mask = _without_odd_ends(recipe, level, level_mask, pred)
+        masked.append(level_mask is not None)
+        if level_mask is not None:
+            masks.append(_normalised(recipe, level_mask, recipe.shape(pred.shape, level), preset))
+    holes = mask is not None and not preset.masks_bands
+    return recipe.changed(masked=tuple(masked), holes=holes), masks
+
+
+def _normalised(recipe: Recipe, mask: Tensor, shape: Sequence[int], preset: Preset) -> Tensor:
+    """Divide a mask by its total, or by each item's, and expand it to its band's shape. A mask of zeros stays zero."""
+    total = ordered_total(mask, recipe.per_item)
+    if not preset.masks_bands:  # Each value counts once for each element that it is broadcast to.
+        first_summed = int(recipe.per_item)
+        copies = math.prod(shape[first_summed:]) // max(math.prod(mask.shape[first_summed:]), 1)
+        total = total * copies
+    total = torch.where(total == 0, 1, total).view(-1, *[1] * (len(shape) - 1))
+    return (mask / total).expand(shape)
 
 
 def _checked_mask(recipe: Recipe, mask: Tensor, pred: Tensor) -> Tensor:
-    """With as many dimensions as pred, and its size along the filtered ones."""
+    """Check the user's mask, and return it with as many dimensions as pred and pred's sides along the filtered axes."""
     if mask.ndim > pred.ndim or any([m != 1 and m != p for m, p in zip(reversed(mask.shape), reversed(pred.shape))]):
         raise ValueError(f"mask of shape {list(mask.shape)} does not broadcast to {list(pred.shape)}")
     checks.require_non_negative(mask, "mask")
     shape = [1] * (pred.ndim - mask.ndim) + list(mask.shape)
-    return mask.to(dtypes.real_type(recipe.dtype)).expand(recipe.shape(shape, 0))
+    return mask.to(dtypes.compute_dtype_for(recipe.dtype)).expand(recipe.shape(shape, 0))
 
 
 def _mask_levels(recipe: Recipe, mask: Tensor, preset: Preset) -> list[Tensor]:
-    depth, levels = len(recipe.weights) - 1, [mask]
+    """Return the mask at the level of each term of the loss."""
+    depth = len(recipe.weights) - 1
+    levels = [mask]
     if preset.masks_bands:
         every_second = tuple([slice(None, None, 2 if dim in recipe.dims else 1) for dim in range(-mask.ndim, 0)])
         for _ in range(depth):
@@ -286,13 +340,14 @@ def _mask_levels(recipe: Recipe, mask: Tensor, preset: Preset) -> list[Tensor]:
     return levels
 
 
-def _without_odd_ends(recipe: Recipe, level: int, weight: Tensor | None, pred: Tensor) -> Tensor | None:
+def _without_odd_ends(recipe: Recipe, level: int, mask: Tensor | None, pred: Tensor) -> Tensor | None:
+    """Return the mask of a level with zeros in an odd last row or column. None stands for a mask of ones."""
     size = recipe.size(level)
     if not any([side % 2 for side in size]):
-        return weight
-    if weight is None:
-        weight = pred.new_ones(recipe.shape([1] * pred.ndim, level), dtype=dtypes.real_type(recipe.dtype))
+        return mask
+    if mask is None:
+        mask = pred.new_ones(recipe.shape([1] * pred.ndim, level), dtype=dtypes.compute_dtype_for(recipe.dtype))
     for dim, side in zip(recipe.dims, size):
         kept = torch.arange(side, device=pred.device) < side - side % 2
-        weight = weight * kept.view(-1, *[1] * (-1 - dim))
-    return weight
+        mask = mask * kept.view(-1, *[1] * (-1 - dim))
+    return mask

@@ -19,16 +19,26 @@ from lapgan_fast.pyramid.execute import Executable, cache_of_executables, prepar
 from lapgan_fast.pyramid.filters import Filter, check_sizes, describe
 from lapgan_fast.pyramid.programs import Recipe
 
-MAX_LEVELS = 64
+MAX_LEVELS = 64  # far more than any side can be halved, so that a mistaken count fails at once
+# By default a pyramid ends before a side falls below this, where a level would be little but border.
 SHORTEST_DEFAULT_SIDE = 4
 
 
 @profiled
 def pyr_down(x: Array, size: Size | None = None, *, dims: Dims = None, filter: str | Filter = "binomial") -> Array:
-    """Reduce [..., H, W] to `size`, by default [..., ceil(H / 2), ceil(W / 2)]."""
+    """Blur an image and reduce it, by default to half its size, as `cv2.pyrDown` does.
+
+    - `x`: a tensor or NumPy array `[..., H, W]`. It is floating point, uint8, uint16 or int16.
+    - `size`: the size of the result, as one integer for all filtered axes or one for each. The default is
+      `(ceil(H / 2), ceil(W / 2))`. Other sizes need the filter `"box"`, `"linear"` or `"lapgan"`.
+    - `dims`: the one to three axes to filter, by default the last two. For `[H, W, C]`, pass `(0, 1)`.
+    - `filter`: `"binomial"`, `"box"`, `"linear"`, `"lapgan"` or a `Filter`.
+
+    Returns `[..., h, w]`, with the type of `x`. Integers are rounded half up. An array gives an array.
+    """
     image = arrays.image(x, dims, "x")
-    levels, sizes = (1, None) if size is None else (None, (size,))
-    (result,) = _analysed("gaussian", image, levels, sizes, dims, filter)
+    sizes = None if size is None else (size,)
+    (result,) = _pyramid("gaussian", image, 1, sizes, dims, filter)
     return result if image is x else result.numpy()
 
 
@@ -41,26 +51,39 @@ def pyr_up(
     dims: Dims = None,
     filter: str | Filter = "binomial",
 ) -> Array:
-    """Expand [..., h, w] to `size`, by default that of `add` or else [..., 2h, 2w], and add `add` in the same pass."""
+    """Expand an image smoothly, by default to twice its size, as `cv2.pyrUp` does.
+
+    - `x`: a tensor or NumPy array `[..., h, w]`. It is floating point, uint8, uint16 or int16.
+    - `size`: the size of the result, as one integer for all filtered axes or one for each. The default is that of
+      `add`, or else `(2 * h, 2 * w)`. With `"binomial"` or a `Filter`, a side of `n` can become `2 * n` or `2 * n - 1`.
+    - `add`: an image or a band `[..., H, W]` to add in the same pass. Its other dimensions broadcast with those of `x`.
+    - `dims`, `filter`: as for `pyr_down`.
+
+    Returns `[..., H, W]`, as an array if `x` is one. An integer result has the type of `x`, and saturates. A
+    floating-point one has the type that torch would give `x + add`.
+    """
     image = arrays.image(x, dims, "x")
     if add is None:
-        result = run(_expansion(image.shape, image.dtype, size, dims, filter), choice.forced, (image,))[0]
+        result = run(_expand_recipe(image.shape, image.dtype, size, dims, filter), choice.forced, (image,))[0]
     else:
         result = _expand_onto(arrays.tensor(add, "add"), image, size, dims, filter)
     return result if image is x else result.numpy()
 
 
 def _expand_onto(base: Tensor, x: Tensor, size: Size | None, dims: Dims, filter: str | Filter) -> Tensor:
-    positions = axes.from_the_end(dims, x.shape, "x")
-    fine = axes.size_of(base.shape, axes.from_the_end(positions, base.shape, "add"))
+    """Return `base` plus `x` expanded, which is the reconstruction of a pyramid with one band."""
+    positions = axes.negative_dims(dims, x.shape, "x")
+    fine = axes.size_of(base.shape, axes.negative_dims(positions, base.shape, "add"))
     if size is not None and axes.given_size(size, positions) != fine:
         raise ValueError(f"size is {size}, but add has shape {list(base.shape)}")
     shape = axes.resized(x.shape, positions, fine)
     if shape != list(base.shape):
         common = axes.broadcast(shape, base.shape, "x, once expanded, and add")
-        x, base = x.expand(axes.resized(common, positions, axes.size_of(x.shape, positions))), base.expand(common)
+        coarse = axes.size_of(x.shape, positions)
+        x = x.expand(axes.resized(common, positions, coarse))
+        base = base.expand(common)
     dtype = None if x.is_floating_point() or base.is_floating_point() else x.dtype
-    recipe = _synthesis(tuple(positions), filter, dtype, (base.shape, base.dtype), (x.shape, x.dtype))
+    recipe = _reconstruct_recipe(tuple(positions), filter, dtype, (base.shape, base.dtype), (x.shape, x.dtype))
     return run(recipe, choice.forced, (base, x))[0]
 
 
@@ -73,9 +96,17 @@ def gaussian_pyramid(
     dims: Dims = None,
     filter: str | Filter = "binomial",
 ) -> list[Array]:
-    """x and its `levels` reductions. `sizes` names them instead; with neither, the shortest side stays at least 4."""
+    """Return an image and its repeated reductions by `pyr_down`.
+
+    - `x`: a tensor or NumPy array `[..., H, W]`. It is floating point, uint8, uint16 or int16.
+    - `levels`: the number of reductions, from 0 to 64. By default they go on while every side stays at least 4.
+    - `sizes`: the sizes of the coarser levels, in place of `levels`, such as `[14, 8]` or `[(14, 20), (8, 10)]`.
+    - `dims`, `filter`: as for `pyr_down`.
+
+    Returns a list of `levels + 1` images of the type of `x`, from fine to coarse. The first is `x` itself, not a copy.
+    """
     image = arrays.image(x, dims, "x")
-    coarser = _analysed("gaussian", image, levels, sizes, dims, filter)
+    coarser = _pyramid("gaussian", image, levels, sizes, dims, filter)
     return [x, *coarser] if image is x else [x, *[level.numpy() for level in coarser]]
 
 
@@ -88,63 +119,81 @@ def laplacian_pyramid(
     dims: Dims = None,
     filter: str | Filter = "binomial",
 ) -> list[Array]:
-    """Each Gaussian level minus the next one expanded, and last the low-pass.
+    """Split an image into bands of detail and a low-pass image, from which `reconstruct` rebuilds it.
 
-    Integer images lose nothing: uint8 gives int16 bands, and uint16 and int16 give int32 bands.
+    Band `i` is level `i` of the Gaussian pyramid minus level `i + 1` expanded by `pyr_up`. The low-pass is the last
+    Gaussian level.
+
+    - `x`: a tensor or NumPy array `[..., H, W]`. It is floating point, uint8, uint16 or int16.
+    - `levels`: the number of reductions, from 0 to 64. By default they go on while every side stays at least 4.
+    - `sizes`: the sizes of the coarser levels, in place of `levels`, such as `[14, 8]` or `[(14, 20), (8, 10)]`.
+    - `dims`, `filter`: as for `pyr_down`.
+
+    Returns a list of `levels` bands, from fine to coarse, and then the low-pass. The first has the shape of `x`.
+    Floats keep their type. Integer images lose nothing: uint8 gives int16, and uint16 and int16 give int32.
     """
     image = arrays.image(x, dims, "x")
-    bands = _analysed("laplacian", image, levels, sizes, dims, filter)
+    bands = _pyramid("laplacian", image, levels, sizes, dims, filter)
     return bands if image is x else [band.numpy() for band in bands]
 
 
-def _analysed(
+def _pyramid(
     kind: str, image: Tensor, levels: int | None, sizes: Sequence[Size] | None, dims: Dims, filter: str | Filter
 ) -> list[Tensor]:
-    """The results of `analysis`. Looking things up is most of a small call's time, so a plain one looks once."""
+    """Return the bands of a "laplacian" pyramid, or the levels of a "gaussian" one without the image itself.
+
+    Looking things up takes most of a small call's time, so a call that needs nothing of torch's looks in one cache.
+    """
     if is_plain(image) and not image.requires_grad:
-        shape, strides, dtype, device = image.shape, image.stride(), image.dtype, image.device
-        if executable := _plain_analysis(
-            kind, choice.forced, shape, strides, dtype, device, levels, sizes, dims, filter
-        ):
+        spec = (image.shape, image.stride(), image.dtype, image.device)
+        executable = _pyramid_executable(kind, choice.forced, *spec, levels, sizes, dims, filter)
+        if executable:
             return executable([image])
-    recipe = analysis(kind, image.shape, image.dtype, levels, sizes, dims, filter)
+    recipe = pyramid_recipe(kind, image.shape, image.dtype, levels, sizes, dims, filter)
     if recipe.depth:
         return [*run(recipe, choice.forced, (image,))]
     return [image.to(recipe.dtype, copy=True)] if kind == "laplacian" else []
 
 
 @cache_of_executables
-def _plain_analysis(
+def _pyramid_executable(
     kind: str,
-    forced: str,
+    backend_override: str,
     shape: torch.Size,
     strides: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
     *options: Any,
 ) -> Executable | None:
-    recipe = analysis(kind, shape, dtype, *options)
-    return prepare(recipe, forced, (shape, strides, dtype, device)) if recipe.depth else None
+    recipe = pyramid_recipe(kind, shape, dtype, *options)
+    return prepare(recipe, backend_override, (shape, strides, dtype, device)) if recipe.depth else None
 
 
 @profiled
 def reconstruct(
     bands: Sequence[Array], *, dims: Dims = None, filter: str | Filter = "binomial", dtype: Any = None
 ) -> Array:
-    """The inverse of `laplacian_pyramid`, as an image of `dtype`, which saturates if it is an integer type.
+    """Rebuild an image from its Laplacian pyramid. This is the inverse of `laplacian_pyramid`.
 
-    By default floats keep their type, int16 bands give uint8, and int32 bands give int32.
+    - `bands`: tensors or NumPy arrays `[..., h, w]`, from fine to coarse, with the low-pass last.
+    - `dims`, `filter`: those that made the bands.
+    - `dtype`: the torch or NumPy type of the result. By default floats keep their type, int16 bands give uint8, and
+      int32 bands give int32. Values outside the range of an integer type saturate.
+
+    Returns an image with the shape of the first band. It is an array if that band is one.
     """
     if isinstance(bands, Tensor) or arrays.is_array(bands) or not bands:
         raise ValueError("bands must be a non-empty sequence of tensors")
     bands = list(bands)
     if is_plain(*bands) and not wants_gradient(bands):
         specs = [(band.shape, band.stride(), band.dtype, band.device) for band in bands]
-        if executable := _plain_synthesis(choice.forced, dims, filter, dtype, *specs):
+        if executable := _reconstruct_executable(choice.forced, dims, filter, dtype, *specs):
             return executable([*bands])[0]
     finest, *others = bands
     tensors = [arrays.image(finest, dims, "bands"), *[arrays.tensor(band, "bands") for band in others]]
-    recipe = _synthesis(dims, filter, arrays.torch_type(dtype), *[(band.shape, band.dtype) for band in tensors])
+    recipe = _reconstruct_recipe(
+        dims, filter, arrays.torch_type(dtype), *[(band.shape, band.dtype) for band in tensors]
+    )
     if recipe.depth:
         result = run(recipe, choice.forced, tensors)[0]
     elif recipe.dtype.is_floating_point:
@@ -155,12 +204,12 @@ def reconstruct(
 
 
 @cache_of_executables
-def _plain_synthesis(
-    forced: str, dims: Dims, filter: str | Filter, dtype: Any, *specs: tuple[Any, ...]
+def _reconstruct_executable(
+    backend_override: str, dims: Dims, filter: str | Filter, dtype: Any, *specs: tuple[Any, ...]
 ) -> Executable | None:
     bands = [(shape, band_type) for shape, _, band_type, _ in specs]
-    recipe = _synthesis(dims, filter, arrays.torch_type(dtype), *bands)
-    return prepare(recipe, forced, *specs) if recipe.depth else None
+    recipe = _reconstruct_recipe(dims, filter, arrays.torch_type(dtype), *bands)
+    return prepare(recipe, backend_override, *specs) if recipe.depth else None
 
 
 def _recipe(
@@ -172,11 +221,16 @@ def _recipe(
     for level in range(1, len(sizes)):
         for fine, coarse in zip(sizes[level - 1], sizes[level]):
             check_sizes(name, fine, coarse)
-    return Recipe(kind, name, taps, tuple([side for size in sizes for side in size]), dtype, dims=tuple(sorted(dims)))
+    sides = tuple([side for size in sizes for side in size])
+    return Recipe(kind, name, taps, sides, dtype, dims=tuple(sorted(dims)))
+
+
+def _halved(size: Sequence[int]) -> tuple[int, ...]:
+    return tuple([(side + 1) // 2 for side in size])
 
 
 @cached_when_eager
-def analysis(
+def pyramid_recipe(
     kind: str,
     shape: tuple[int, ...],
     dtype: torch.dtype,
@@ -185,36 +239,41 @@ def analysis(
     dims: Dims,
     filter: str | Filter,
 ) -> Recipe:
-    """The recipe of a "gaussian" or a "laplacian" pyramid."""
-    positions, dtype = axes.from_the_end(dims, shape, "x"), dtypes.common_type([dtype], "x")
-    if levels is not None and not 0 <= axes.whole(levels, "levels") <= MAX_LEVELS:
+    """Check the arguments of a "gaussian" or a "laplacian" pyramid, and return its recipe."""
+    positions = axes.negative_dims(dims, shape, "x")
+    dtype = dtypes.common_type([dtype], "x")
+    if levels is not None and not 0 <= axes.as_integer(levels, "levels") <= MAX_LEVELS:
         raise ValueError(f"levels must be between 0 and {MAX_LEVELS}, not {levels}")
     if sizes is not None and levels is not None and levels != len(sizes):
         raise ValueError(f"levels is {levels}, but sizes names {len(sizes)}")
-    chain = [axes.size_of(shape, positions)]
-    chain += [axes.given_size(size, positions) for size in (() if sizes is None else sizes)]
-    while sizes is None:
-        half = tuple([(side + 1) // 2 for side in chain[-1]])
-        if any([side < SHORTEST_DEFAULT_SIDE for side in half]) if levels is None else len(chain) > levels:
-            break
-        chain.append(half)
+    level_sizes = [axes.size_of(shape, positions)]
+    if sizes is not None:
+        level_sizes += [axes.given_size(size, positions) for size in sizes]
+    elif levels is not None:
+        while len(level_sizes) <= levels:
+            level_sizes.append(_halved(level_sizes[-1]))
+    else:
+        while not any([side < SHORTEST_DEFAULT_SIDE for side in _halved(level_sizes[-1])]):
+            level_sizes.append(_halved(level_sizes[-1]))
     if kind == "laplacian" and not dtype.is_floating_point:
-        dtype = dtypes.BANDS_OF[dtype]
-    return _recipe(kind, filter, positions, chain, dtype)
+        dtype = dtypes.BAND_DTYPES[dtype]
+    return _recipe(kind, filter, positions, level_sizes, dtype)
 
 
 @cached_when_eager
-def _expansion(shape: torch.Size, dtype: torch.dtype, size: Size | None, dims: Dims, filter: str | Filter) -> Recipe:
-    positions = axes.from_the_end(dims, shape, "x")
+def _expand_recipe(
+    shape: torch.Size, dtype: torch.dtype, size: Size | None, dims: Dims, filter: str | Filter
+) -> Recipe:
+    positions = axes.negative_dims(dims, shape, "x")
     coarse = axes.size_of(shape, positions)
     fine = tuple([2 * side for side in coarse]) if size is None else axes.given_size(size, positions)
     return _recipe("expand", filter, positions, [fine, coarse], dtypes.common_type([dtype], "x"))
 
 
 @cached_when_eager
-def _synthesis(
+def _reconstruct_recipe(
     dims: Dims, filter: str | Filter, wanted: torch.dtype | None, *bands: tuple[torch.Size, torch.dtype]
 ) -> Recipe:
-    positions = axes.from_the_end(dims, bands[0][0], "bands")
-    sizes = [axes.size_of(shape, axes.from_the_end(positions, shape, "bands")) for shape, _ in bands]
+    positions = axes.negative_dims(dims, bands[0][0], "bands")
+    sizes = [axes.size_of(shape, axes.negative_dims(positions, shape, "bands")) for shape, _ in bands]
     return _recipe("reconstruct", filter, positions, sizes, dtypes.rebuilt_type([dtype for _, dtype in bands], wanted))

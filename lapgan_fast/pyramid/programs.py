@@ -1,8 +1,11 @@
 """Every pyramid op as a short program of one step, and the adjoint of any such program.
 
-A step is `target = a * base + b * product`, where the product is the source times a table of one operator along each
-filtered axis: `Rh @ source @ Rw.T` for an image. Programs know levels, but neither sizes nor axes, so they also serve
-symbolic shapes.
+A step is `target = base_scale * base + product_scale * product`. The product is the source times a banded matrix along
+each filtered axis, which for an image is `Rh @ source @ Rw.T`. The matrices reduce, expand or do nothing. So a band of
+a Laplacian pyramid is one step: `image - expand(coarse)`.
+
+Steps refer to tensors by number, and each such number is called a slot. Programs know the level of each slot, but
+neither sizes nor axes, so they also serve symbolic shapes.
 """
 
 import enum
@@ -14,18 +17,21 @@ import torch
 
 from lapgan_fast.pyramid import tables
 
-ABSENT = -1
+ABSENT = -1  # in place of a slot, for an operand that a step does not have
 _FIRST_MASK = 2  # among a loss's inputs, after the prediction and the target
 
 
 class Finish(enum.IntEnum):
-    """What a step does with its result. In the order of Finish in csrc/pyramid/layout.h.
+    """What a step does with its result. The order is that of Finish in csrc/pyramid/layout.h.
 
     A step with no mask acts as if it had one of ones. Where a mask is zero, so is the target, whatever the result is.
-    A norm adds `weight * sum(mask * penalty(result))` to the loss, and the target gets `mask * slope(result)`.
+
+    The last three are the norms of the loss. The penalty is the norm's value for one element, such as its square, and
+    the slope is the penalty's derivative. Such a step is called scored: it adds `weight * sum(mask * penalty(result))`
+    to the loss, and its target gets `mask * slope(result)`, which is all that the backward pass needs.
     """
 
-    HOLES = 0  # The target gets the result.
+    HOLES = 0  # The target gets the result wherever the mask is not zero.
     WEIGHTED = 1  # The target gets `mask * result`.
     L1 = 2
     L2 = 3
@@ -36,12 +42,12 @@ NORMS = {"l1": Finish.L1, "l2": Finish.L2, "charbonnier": Finish.CHARBONNIER}
 
 
 class Recipe(NamedTuple):
-    """A call without its tensors, in values that a registered op can take."""
+    """Everything about a call but its tensors, in values that a registered op can take."""
 
     kind: str  # see _program
-    filter: str
+    filter: str  # with `taps`, as filters.describe returns them
     taps: tuple[float, ...]
-    sizes: tuple[int, ...]  # along `dims`, of each level in turn, fine to coarse
+    sizes: tuple[int, ...]  # the sides along `dims`, of each level in turn, from fine to coarse
     dtype: torch.dtype  # of the results
     weights: tuple[float, ...] = ()  # of each level in a loss
     masked: tuple[bool, ...] = ()  # whether each level of a loss has a mask
@@ -58,30 +64,31 @@ class Recipe(NamedTuple):
         return len(self.sizes) // len(self.dims) - 1
 
     @property
-    def takes_gains(self) -> bool:
-        """Whether a last input, of the loss's shape, scales the result."""
+    def takes_grad_loss(self) -> bool:
+        """Whether a last input holds the gradient that arrives at the loss, which scales the result."""
         return self.kind == "loss_gradient"
 
     def size(self, level: int) -> tuple[int, ...]:
+        """The sides of this level along the filtered axes."""
         return self.sizes[len(self.dims) * level : len(self.dims) * (level + 1)]
 
     def shape(self, like: Sequence[int], level: int) -> tuple[int, ...]:
-        """`like`, with the size of this level along the filtered axes."""
+        """Return the shape `like`, with the sides of this level along the filtered axes."""
         shape = list(like)
         for dim, side in zip(self.dims, self.size(level)):
             shape[dim] = side
         return tuple(shape)
 
     def linear(self, kind: str, dtype: torch.dtype, depth: int) -> "Recipe":
-        """Another op with the same filter and axes, on the first `depth` reductions."""
+        """Return the recipe of another op with the same filter and axes, on the first `depth` reductions."""
         return Recipe(kind, self.filter, self.taps, self.sizes[: len(self.dims) * (depth + 1)], dtype, dims=self.dims)
 
     def changed(self, **fields: Any) -> "Recipe":
-        """`_replace`, which torch.compile cannot trace."""
+        """Do what `_replace` does, in a way that torch.compile can trace."""
         return Recipe(*[fields.get(name, value) for name, value in zip(self._fields, self)])
 
     def tables(self, step: "Step") -> list[tables.Table]:
-        """One for each filtered axis."""
+        """Return the step's matrix for each filtered axis."""
         fine = self.size(step.level)
         if step.operator == "identity":
             return [tables.identity(side) for side in fine]
@@ -95,12 +102,12 @@ class Recipe(NamedTuple):
 class Step(NamedTuple):
     operator: str  # "reduce", "expand" or "identity"
     level: int  # the finer of the levels that it joins
-    source: int
+    source: int  # a slot, as are `target`, `base` and `mask`
     target: int
     base: int = ABSENT
-    a: float = 1.0
-    b: float = 1.0
-    transposed: bool = False
+    base_scale: float = 1.0
+    product_scale: float = 1.0
+    transposed: bool = False  # whether it applies the transposes of the operator's matrices
     finish: Finish = Finish.HOLES
     mask: int = ABSENT
     weight: float = 0.0  # of a norm's sum in the loss
@@ -111,7 +118,7 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    """Slots are numbered inputs first, then outputs, then scratch."""
+    """A list of steps. Its slots are numbered inputs first, then outputs, then scratch for intermediate results."""
 
     levels: tuple[int, ...]  # of each slot
     inputs: int
@@ -124,7 +131,9 @@ class Program(NamedTuple):
         return any(step.scored for step in self.steps)
 
 
-class _Writer:
+class _Builder:
+    """Collects the steps of a program. Each step writes a new slot."""
+
     def __init__(self, input_levels: list[int]) -> None:
         self.levels = list(input_levels)
         self.inputs = len(input_levels)
@@ -137,10 +146,11 @@ class _Writer:
         self.steps.append(step._replace(target=len(self.levels) - 1))
         return len(self.levels) - 1
 
-    def step(self, operator: str, level: int, source: int, base: int = ABSENT, b: float = 1.0) -> int:
-        return self.add(Step(operator, level, source, ABSENT, base, b=b))
+    def step(self, operator: str, level: int, source: int, base: int = ABSENT, product_scale: float = 1.0) -> int:
+        return self.add(Step(operator, level, source, ABSENT, base, product_scale=product_scale))
 
-    def finish(self, results: list[int]) -> Program:
+    def build(self, results: list[int]) -> Program:
+        """Renumber the slots in a Program's order. A target that nothing reads or returns is left out."""
         outputs = [slot for slot in results if slot >= self.inputs]
         used = {slot for step in self.steps for slot in (step.source, step.base)}
         scratch = [slot for slot in range(self.inputs, len(self.levels)) if slot in used and slot not in outputs]
@@ -159,132 +169,156 @@ class _Writer:
 
 
 def _gaussian(depth: int) -> Program:
-    writer, slots = _Writer([0]), [0]
+    builder = _Builder(input_levels=[0])
+    slots = [0]
     for level in range(depth):
-        slots.append(writer.step("reduce", level, slots[-1]))
-    return writer.finish(slots[1:])
+        slots.append(builder.step("reduce", level, slots[-1]))
+    return builder.build(slots[1:])
 
 
-def _write_bands(writer: _Writer, image: int, depth: int) -> list[int]:
+def _add_bands(builder: _Builder, image: int, depth: int) -> list[int]:
+    """Add the steps of a Laplacian pyramid, and return the slots of its bands and its low-pass."""
     bands = []
     for level in range(depth):
-        coarse = writer.step("reduce", level, image)
-        bands.append(writer.step("expand", level, coarse, base=image, b=-1.0))
+        coarse = builder.step("reduce", level, image)
+        bands.append(builder.step("expand", level, coarse, base=image, product_scale=-1.0))
         image = coarse
     return [*bands, image]
 
 
 def _laplacian(depth: int) -> Program:
-    writer = _Writer([0])
-    return writer.finish(_write_bands(writer, 0, depth))
+    builder = _Builder(input_levels=[0])
+    return builder.build(_add_bands(builder, 0, depth))
 
 
 def _reconstruct(depth: int) -> Program:
-    writer, image = _Writer(list(range(depth + 1))), depth
+    builder = _Builder(input_levels=list(range(depth + 1)))
+    image = depth  # the slot of the low-pass
     for level in reversed(range(depth)):
-        image = writer.step("expand", level, image, base=level)
-    return writer.finish([image])
+        image = builder.step("expand", level, image, base=level)
+    return builder.build([image])
 
 
 def _expand(depth: int) -> Program:
-    writer = _Writer([depth])
-    return writer.finish([writer.step("expand", 0, 0)])
+    builder = _Builder(input_levels=[depth])
+    return builder.build([builder.step("expand", level=0, source=0)])
 
 
 def _rounded(depth: int) -> Program:
-    """From float32 to an integer type, as every step with such a target rounds and saturates."""
-    writer = _Writer([0])
-    return writer.finish([writer.step("identity", 0, 0)])
+    """Convert float32 to an integer type. A copy does that, since any step rounds and saturates such a target."""
+    builder = _Builder(input_levels=[0])
+    return builder.build([builder.step("identity", level=0, source=0)])
 
 
 def _blend(depth: int, summed: bool = False, anchored: bool = False) -> Program:
-    """An image, rebuilt from bands that its shares have weighted.
+    """Rebuild an image from its bands, each multiplied by the image's share at that level.
 
-    Inputs: the image, its share of each level, then if `summed` a sum to add the result to, and if `anchored` another
-    image to take from this one first.
+    The inputs are the image and its share at each level. If `summed`, a running total follows, to which the result is
+    added. If `anchored`, another image follows that, which is first subtracted from this one.
     """
-    image, first_share, total, anchor = 0, 1, depth + 2, depth + 3
-    writer = _Writer([0, *range(depth + 1)] + [0] * (summed + anchored))
+    image = 0
+    first_share = 1
+    total = first_share + depth + 1
+    anchor = total + 1
+    builder = _Builder([0, *range(depth + 1)] + [0] * (summed + anchored))
 
     def finest() -> int:
-        return writer.step("identity", 0, anchor, base=image, b=-1.0) if anchored else image
+        return builder.step("identity", 0, anchor, base=image, product_scale=-1.0) if anchored else image
 
     def weighted(step: Step) -> int:
-        return writer.add(step._replace(finish=Finish.WEIGHTED, mask=first_share + step.level))
+        return builder.add(step._replace(finish=Finish.WEIGHTED, mask=first_share + step.level))
 
-    levels = [finest()]
+    gaussian = [finest()]
     for level in range(depth):
-        levels.append(writer.step("reduce", level, levels[-1]))
-    result = weighted(Step("identity", depth, levels[-1], ABSENT))
+        gaussian.append(builder.step("reduce", level, gaussian[-1]))
+    result = weighted(Step("identity", depth, gaussian[-1], ABSENT))
     for level in reversed(range(depth)):
-        # Taking the largest difference a second time is cheaper than keeping it.
-        finer = levels[level] if level else finest()
-        band = weighted(Step("expand", level, levels[level + 1], ABSENT, base=finer, b=-1.0))
-        result = writer.step("expand", level, result, base=band)
-    return writer.finish([writer.step("identity", 0, result, base=total) if summed else result])
+        # Subtracting the anchor a second time is cheaper than keeping a full-size difference in memory.
+        finer = gaussian[level] if level else finest()
+        band = weighted(Step("expand", level, gaussian[level + 1], ABSENT, base=finer, product_scale=-1.0))
+        result = builder.step("expand", level, result, base=band)
+    return builder.build([builder.step("identity", 0, result, base=total) if summed else result])
 
 
 def _loss(
     depth: int, weights: tuple[float, ...], masked: tuple[bool, ...], holes: bool, norm: Finish, keep_slopes: bool
 ) -> Program:
-    """Inputs: prediction, target, masks. There is one pyramid, of their difference, and only its slopes are kept."""
+    """Score the bands of `pred - target`, and with `keep_slopes` return their slopes. No band is stored.
+
+    The inputs are the prediction, the target, and a mask for each level that has one.
+    """
     masked_levels = [level for level, has_mask in enumerate(masked) if has_mask]
-    writer = _Writer([0, 0, *masked_levels])
-    difference = writer.add(Step("identity", 0, 1, ABSENT, base=0, b=-1.0, mask=_FIRST_MASK if holes else ABSENT))
-    bands = _write_bands(writer, difference, depth)
-    bands[-1:] = [writer.step("identity", depth, bands[-1])] if len(weights) > depth else []
-    for index, step in enumerate(writer.steps):
+    builder = _Builder([0, 0, *masked_levels])
+    pred, target = 0, 1
+    holes_mask = _FIRST_MASK if holes else ABSENT
+    difference = builder.add(Step("identity", 0, target, ABSENT, base=pred, product_scale=-1.0, mask=holes_mask))
+    *bands, lowpass = _add_bands(builder, difference, depth)
+    if len(weights) > depth:  # The last band reads the low-pass as it is, so a copy of it is what gets scored.
+        bands.append(builder.step("identity", depth, lowpass))
+    for index, step in enumerate(builder.steps):
         if step.target in bands:
             mask = _FIRST_MASK + masked_levels.index(step.level) if masked[step.level] else ABSENT
-            writer.steps[index] = step._replace(finish=norm, mask=mask, weight=weights[step.level])
-    return writer.finish(bands if keep_slopes else [])
+            builder.steps[index] = step._replace(finish=norm, mask=mask, weight=weights[step.level])
+    return builder.build(bands if keep_slopes else [])
 
 
 def _adjoint(program: Program, scales: tuple[float, ...], holes: bool = False) -> Program:
-    """From the gradients of the first len(scales) outputs, each times its scale, to those of the inputs.
+    """Return the program that computes the gradients of this one's inputs, by going through its steps backwards.
 
-    With `holes`, one more input is a mask for the last step.
+    The new inputs are the gradients of the first len(scales) outputs, and each counts times its scale. With `holes`,
+    one more input is a mask for the last step.
     """
-    seeds = range(program.inputs, program.inputs + len(scales))
-    writer = _Writer([program.levels[slot] for slot in seeds] + [0] * holes)
-    # A slot's gradient so far is a multiple of one of our slots, which spares a copy for each base.
-    gradient = {slot: (index, scales[index]) for index, slot in enumerate(seeds)}
+    outputs = range(program.inputs, program.inputs + len(scales))
+    builder = _Builder([program.levels[slot] for slot in outputs] + [0] * holes)
+    # For each old slot, its gradient so far, as a new slot and a factor. A base's gradient is just a multiple of its
+    # target's, so keeping the factor apart spares a copy.
+    gradient = {slot: (index, scales[index]) for index, slot in enumerate(outputs)}
 
     def accumulate(slot: int, step: Step) -> None:
-        base, a = gradient.get(slot, (ABSENT, 1.0))
-        gradient[slot] = (writer.add(step._replace(base=base, a=a)), 1.0)
+        base, base_scale = gradient.get(slot, (ABSENT, 1.0))
+        gradient[slot] = (builder.add(step._replace(base=base, base_scale=base_scale)), 1.0)
 
     for step in reversed(program.steps):
-        seed, scale = gradient[step.target]
+        grad_target, scale = gradient[step.target]
         if step.base in gradient:
-            accumulate(step.base, Step("identity", program.levels[step.base], seed, ABSENT, b=scale * step.a))
+            accumulate(
+                step.base,
+                Step("identity", program.levels[step.base], grad_target, ABSENT, product_scale=scale * step.base_scale),
+            )
         elif step.base != ABSENT:
-            gradient[step.base] = (seed, scale * step.a)
-        transposed = Step(step.operator, step.level, seed, ABSENT, b=scale * step.b, transposed=not step.transposed)
+            gradient[step.base] = (grad_target, scale * step.base_scale)
+        transposed = Step(
+            step.operator,
+            step.level,
+            grad_target,
+            ABSENT,
+            product_scale=scale * step.product_scale,
+            transposed=not step.transposed,
+        )
         accumulate(step.source, transposed)
     results: list[int] = []
     for slot in range(program.inputs):
         result, scale = gradient[slot]
-        if scale != 1 or result in results:
-            result = writer.step("identity", program.levels[slot], result, b=scale)
+        if scale != 1 or result in results:  # Two inputs must not be given the same tensor.
+            result = builder.step("identity", program.levels[slot], result, product_scale=scale)
         results.append(result)
     if holes:
-        writer.steps[-1] = writer.steps[-1]._replace(mask=len(scales))
-    return writer.finish(results)
+        builder.steps[-1] = builder.steps[-1]._replace(mask=len(scales))
+    return builder.build(results)
 
 
 def _loss_gradient(depth: int, weights: tuple[float, ...], holes: bool) -> Program:
-    """From the slopes, and with `holes` the finest mask, to the prediction's gradient.
+    """Compute the prediction's gradient from the slopes, and with `holes` from the finest mask.
 
-    The last step writes it, so a gain there scales it all.
+    The last step writes that gradient, so a runner needs to multiply only that step by the loss's own gradient.
     """
     if depth:
         return _adjoint(_laplacian(depth), weights, holes)
-    writer = _Writer([0] + [0] * holes)  # These slopes are already zero in the holes.
-    return writer.finish([writer.step("identity", 0, 0, b=weights[0])])
+    builder = _Builder([0] + [0] * holes)  # These slopes are already zero in the holes.
+    return builder.build([builder.step("identity", level=0, source=0, product_scale=weights[0])])
 
 
-_WRITERS: dict[str, Callable[[int], Program]] = {
+_LINEAR_PROGRAMS: dict[str, Callable[[int], Program]] = {
     "gaussian": _gaussian,
     "laplacian": _laplacian,
     "reconstruct": _reconstruct,
@@ -307,4 +341,4 @@ def _program(
         return _loss_gradient(depth, weights, holes)
     if kind in ("loss", "loss_and_signs"):
         return _loss(depth, weights, masked, holes, NORMS[norm], keep_slopes=kind == "loss_and_signs")
-    return _WRITERS[kind](depth)
+    return _LINEAR_PROGRAMS[kind](depth)

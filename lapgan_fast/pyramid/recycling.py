@@ -14,14 +14,18 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+# Blocks are whole huge pages, so a smaller result would waste much of its block.
 SMALLEST_BYTES = 2 * _HUGE_PAGE
+# Keeping more would recycle larger pyramids whole, but would hold memory that the process may never use again.
 MOST_KEPT_BYTES = 512 << 20
 
-# Oldest first. Each use is one atomic call, since a result may be freed in any thread, and in the middle of `_take`.
+# The unused blocks, oldest first. Each use of this queue is one atomic call, since a result may be freed in any thread,
+# and even in the middle of `_take`.
 _free: deque[mmap.mmap] = deque()
 
 
 def _take(size: int) -> mmap.mmap:
+    """Return the newest unused block that is at most a quarter too large, or else a new one."""
     for block in reversed(_free.copy()):
         if size <= len(block) <= size + size // 4:
             try:
@@ -50,9 +54,10 @@ def release() -> None:
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """As `torch.empty_strided`, for strides that leave no gaps."""
+    """Do what `torch.empty_strided` does, for strides that leave no gaps."""
     count = math.prod(shape)
-    block = _take(-(-count * dtype.itemsize // _HUGE_PAGE) * _HUGE_PAGE)
+    pages = math.ceil(count * dtype.itemsize / _HUGE_PAGE)
+    block = _take(pages * _HUGE_PAGE)
     lease = memoryview(block)  # The tensor's storage keeps this alive, for as long as any view of it lives.
     weakref.finalize(lease, _give_back, block).atexit = False
     return torch.frombuffer(lease, dtype=dtype, count=count).as_strided_(shape, strides)

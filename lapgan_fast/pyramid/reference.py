@@ -1,5 +1,7 @@
-"""Pyramid programs in plain torch: the definition of a step, the path on devices that have no kernel, and the form
-in which other runtimes get our ops.
+"""Pyramid programs in plain torch.
+
+This is the definition of a step, the path on devices that have no kernel, and the form in which other runtimes get our
+ops. Finish in programs.py explains penalties and slopes.
 """
 
 from collections.abc import Sequence
@@ -35,34 +37,44 @@ def _masked(finish: Finish, value: Tensor, mask: Tensor | None) -> Tensor:
 def _apply(table: Table, x: Tensor, dim: int) -> Tensor:
     """Multiply x by the table along a dimension, which counts from the end."""
     matrix = table.unrolled()
-    along = (matrix.taps, matrix.outputs) + (1,) * (-1 - dim)
-    taken = x.index_select(dim, torch.tensor(matrix.columns().T.ravel(), device=x.device))
-    taken = taken.reshape(*x.shape[:dim], *along[:2], *x.shape[dim:][1:])
+    trailing = (1,) * (-1 - dim)
+    table_shape = (matrix.taps, matrix.outputs, *trailing)
+    columns = torch.tensor(matrix.columns().T.ravel(), device=x.device)
+    taken = x.index_select(dim, columns).reshape(*x.shape[:dim], matrix.taps, matrix.outputs, *x.shape[dim:][1:])
     padding = np.arange(matrix.taps)[:, None] >= matrix.length
     if padding.any():  # Though its weight is zero, it would spread a NaN.
-        taken = taken.masked_fill(torch.tensor(padding.reshape(along), device=x.device), 0)
-    return (taken * torch.tensor(matrix.weights.T.reshape(along).copy(), dtype=x.dtype, device=x.device)).sum(dim - 1)
+        taken = taken.masked_fill(torch.tensor(padding.reshape(table_shape), device=x.device), 0)
+    weights = torch.tensor(matrix.weights.T.reshape(table_shape).copy(), dtype=x.dtype, device=x.device)
+    return (taken * weights).sum(dim - 1)
 
 
-def _result(recipe: Recipe, step: Step, slots: dict[int, Tensor], real: torch.dtype) -> Tensor:
-    value = slots[step.source].to(real)
-    for dim, table in zip(recipe.dims, [] if step.operator == "identity" else recipe.tables(step)):
-        value = _apply(table, value, dim)
+def _result(recipe: Recipe, step: Step, slots: dict[int, Tensor], compute_dtype: torch.dtype) -> Tensor:
+    """Return `base_scale * base + product_scale * product`, before any mask or norm."""
+    value = slots[step.source].to(compute_dtype)
+    if step.operator != "identity":
+        for dim, table in zip(recipe.dims, recipe.tables(step)):
+            value = _apply(table, value, dim)
     if not recipe.dtype.is_floating_point:
-        value = torch.floor(value + (0.5 + 2**-30))  # The nudge settles ties that weights like 1/3 blur.
-    value = value if step.b == 1 else step.b * value
-    return value if step.base == ABSENT else value.add(slots[step.base].to(real), alpha=step.a)
+        # Weights such as 1/3 can leave an exact tie a little below one half. Adding 2^-30 still rounds it up.
+        value = torch.floor(value + (0.5 + 2**-30))
+    value = value if step.product_scale == 1 else step.product_scale * value
+    return value if step.base == ABSENT else value.add(slots[step.base].to(compute_dtype), alpha=step.base_scale)
 
 
-def run(recipe: Recipe, inputs: Sequence[Tensor], gains: Tensor | None = None) -> tuple[list[Tensor], Tensor | None]:
-    """The program's outputs and, if it is scored, the loss. A loss's weights are those of sums."""
-    program, types = recipe.program(), layout.slot_types(recipe, inputs[0].dtype)
-    real = layout.arithmetic_type(recipe, [x.dtype for x in inputs])
-    slots, loss = dict(enumerate(inputs)), None
+def run(
+    recipe: Recipe, inputs: Sequence[Tensor], grad_loss: Tensor | None = None
+) -> tuple[list[Tensor], Tensor | None]:
+    """Return the program's outputs and any loss. A loss's recipe must have been through `with_weights_of_sums`."""
+    program = recipe.program()
+    types = layout.slot_types(recipe, inputs[0].dtype)
+    compute_dtype = layout.program_compute_dtype(recipe, [x.dtype for x in inputs])
+    slots = dict(enumerate(inputs))
+    loss = None
     for step in program.steps:
-        value, mask = _result(recipe, step, slots, real), slots.get(step.mask)
-        if gains is not None and step is program.steps[-1]:
-            value = value * gains.view(-1, *[1] * (value.ndim - 1))
+        value = _result(recipe, step, slots, compute_dtype)
+        mask = slots.get(step.mask)
+        if grad_loss is not None and step is program.steps[-1]:
+            value = value * grad_loss.view(-1, *[1] * (value.ndim - 1))
         if step.scored:
             penalties = _masked(step.finish, penalty(step.finish, value, recipe.epsilon), mask)
             score = step.weight * penalties.flatten(int(recipe.per_item)).sum(-1)
@@ -71,12 +83,14 @@ def run(recipe: Recipe, inputs: Sequence[Tensor], gains: Tensor | None = None) -
         if step.target != ABSENT:
             dtype = types[step.target - program.inputs]
             value = _masked(step.finish, value, mask)
-            slots[step.target] = (value if dtype.is_floating_point else value.clamp(*dtypes.limits(dtype))).to(dtype)
+            if not dtype.is_floating_point:
+                value = value.clamp(*dtypes.limits(dtype))
+            slots[step.target] = value.to(dtype)
     return [slots[program.inputs + index] for index in range(program.outputs)], loss
 
 
 def run_traced(recipe: Recipe, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """A linear program, for a graph that holds nothing of ours. Its tables fix the sizes along the filtered axes."""
+    """Run a linear program for a graph that must hold only torch's ops. That fixes the filtered sides."""
     recipe = recipe._replace(sizes=tuple(map(int, recipe.sizes)))
     fixed = []
     for level, x in zip(recipe.program().levels, inputs):

@@ -1,9 +1,9 @@
 """How a program is cut into stages for a GPU. Each stage is one launch.
 
 The CUDA kernel takes a tile of a plane through many steps, and keeps what lies between them in shared memory. A small
-plane is one tile. A larger one is cut into several, each of which also computes the rim that its later steps read.
-The rim doubles with each level, so only a level or two go in tiles, and the small levels make a stage of their own.
-A step that belongs to neither is one Triton launch.
+plane is one tile. A larger one is cut into several, each of which also computes a rim: the pixels around it that its
+later steps read. The rim doubles with each level, so only a level or two go in tiles, and the small levels make a stage
+of their own. A step that belongs to neither is one Triton launch.
 """
 
 import itertools
@@ -23,11 +23,12 @@ from lapgan_fast.pyramid.tables import Matrix
 _MOST_TILED_PIXELS = 256 * 256
 # A block reads one channel, so with more of them interleaved it would use little of each line that it fetches.
 _MOST_TILED_CHANNELS = 4
-# Tried in turn. With the binomial filter, the first fits two levels of a float32 loss, and the second of a float64 one.
+# The sides of a tile, tried in turn.
+# With the binomial filter, the first fits two levels of a float32 loss, and the second of a float64 one.
 _TILE_SIDES = (64, 32)
 # One block would be slow on a plane of more floats than shared memory holds, even if its steps kept none of them.
 _MOST_WHOLE_PIXELS = _core.MOST_SHARED_BYTES // 4
-_MOST_BLOCKS = 2**31 - 1
+_MOST_BLOCKS = 2**31 - 1  # CUDA's limit for a grid
 
 
 class Extent(IntEnum):
@@ -42,8 +43,10 @@ class Extent(IntEnum):
 
 
 class Tiles(NamedTuple):
+    """How a stage of the CUDA kernel divides a plane, and how a block uses its shared memory."""
+
     down: np.ndarray  # [tiles, steps, fields of Extent]
-    across: np.ndarray
+    across: np.ndarray  # the same along the columns
     shared: dict[int, int]  # where each slot that the stage both writes and reads lies in shared memory, in elements
     between: int  # the same for the result of a step's first pass
     shared_bytes: int
@@ -70,13 +73,15 @@ def leaves_its_stage(layout: Layout, slot: int, steps: range) -> bool:
 
 
 def _hull(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Of ranges [tiles, 2], any of which may be empty."""
+    """Return the shortest ranges [tiles, 2] that hold both of these, any of which may be empty."""
     both = np.stack([np.minimum(one[:, 0], other[:, 0]), np.maximum(one[:, 1], other[:, 1])], 1)
-    return np.where(one[:, :1] >= one[:, 1:], other, np.where(other[:, :1] >= other[:, 1:], one, both))
+    one_is_empty = one[:, :1] >= one[:, 1:]
+    other_is_empty = other[:, :1] >= other[:, 1:]
+    return np.where(one_is_empty, other, np.where(other_is_empty, one, both))
 
 
 def _inputs_of(matrix: Matrix, outputs: np.ndarray) -> np.ndarray:
-    """The range of inputs that each range of outputs [tiles, 2] reads."""
+    """Return the range of inputs that each range of outputs [tiles, 2] reads."""
     found = np.zeros_like(outputs)
     for tile, (first, end) in enumerate(outputs):
         reading = first + np.flatnonzero(matrix.length[first:end])
@@ -86,9 +91,13 @@ def _inputs_of(matrix: Matrix, outputs: np.ndarray) -> np.ndarray:
 
 
 def _extents(layout: Layout, steps: range, axis: int, count: int) -> np.ndarray:
-    """[count, steps, fields of Extent], along the rows (axis 1) or the columns (axis 2)."""
-    extents, nothing = np.zeros((count, len(steps), len(Extent)), np.int32), np.zeros((count, 2), np.int64)
-    needed: dict[int, np.ndarray] = {}  # of each slot, by the steps after the present one
+    """Return [count, steps, fields of Extent] for `count` tiles along the rows (axis 1) or the columns (axis 2).
+
+    It goes from the last step back. Each computes what the tile owns of its target, and what later steps read of it.
+    """
+    extents = np.zeros((count, len(steps), len(Extent)), np.int32)
+    nothing = np.zeros((count, 2), np.int64)
+    needed: dict[int, np.ndarray] = {}  # the range of each slot that the steps after the present one read
     for index in reversed(steps):
         step = layout.program.steps[index]
         table = layout.tables(step)[axis]
@@ -109,27 +118,30 @@ def _extents(layout: Layout, steps: range, axis: int, count: int) -> np.ndarray:
 
 
 def _longest(extents: np.ndarray, first: Extent, end: Extent) -> list[int]:
-    """For each step, over the tiles."""
+    """Return, for each step, the length of this range in the tile where it is longest."""
     return (extents[..., end] - extents[..., first]).max(0).tolist()
 
 
 def _tiles(layout: Layout, steps: range, count_down: int = 1, count_across: int = 1) -> Tiles | None:
-    """None if such a tile does not fit in shared memory."""
+    """Cut a plane into this many tiles. Return None if one does not fit in shared memory, or a grid cannot hold all."""
     if layout.outer * layout.inner * layout.channels * count_down * count_across > _MOST_BLOCKS:
         return None
-    down, across = _extents(layout, steps, 1, count_down), _extents(layout, steps, 2, count_across)
+    down = _extents(layout, steps, axis=1, count=count_down)
+    across = _extents(layout, steps, axis=2, count=count_across)
     heights, widths = (_longest(extents, Extent.FIRST, Extent.END) for extents in (down, across))
     input_widths = _longest(across, Extent.INPUT_FIRST, Extent.INPUT_END)
     own_steps = layout.program.steps[steps.start : steps.stop]
     read = {slot for step in own_steps for slot in (step.source, step.base)} - {ABSENT}
-    shared, kept, first_pass = {}, 0, 0
+    shared = {}
+    kept = 0  # elements of the targets that later steps read
+    first_pass = 0  # elements of the largest result of a pass over rows
     for step, height, width, input_width in zip(own_steps, heights, widths, input_widths):
         if step.target in read:
             shared[step.target] = kept
             kept += height * width
         if step.operator != "identity":
             first_pass = max(first_pass, height * input_width)
-    shared_bytes = (kept + first_pass) * layout.arithmetic.itemsize
+    shared_bytes = (kept + first_pass) * layout.compute_dtype.itemsize
     return Tiles(down, across, shared, kept, shared_bytes) if shared_bytes <= _core.MOST_SHARED_BYTES else None
 
 
@@ -142,14 +154,14 @@ def _plane(layout: Layout, level: int) -> tuple[int, ...]:
 
 
 def _runs(layout: Layout, steps: range, levels: range) -> Iterator[tuple[range, bool]]:
-    """The steps in order, cut into runs that lie wholly inside these levels or wholly outside, and which of the two."""
+    """Yield runs of steps that lie wholly inside these levels or wholly outside, each with whether it is inside."""
     for inside, members in itertools.groupby(steps, lambda index: layout.program.steps[index].level in levels):
         indices = list(members)
         yield range(indices[0], indices[-1] + 1), inside
 
 
 def _short_enough(layout: Layout, steps: range) -> Iterator[range]:
-    """The steps in pieces that the kernel's argument has room for."""
+    """Cut the steps into pieces that the kernel's argument has room for."""
     start = steps.start
     for index in steps:
         longer = range(start, index + 1)
@@ -164,20 +176,24 @@ def _in_triton(steps: range) -> list[Stage]:
 
 
 def _tiled(layout: Layout, steps: range) -> list[Stage]:
-    """For a lone step, tiles would save neither a launch nor any traffic."""
+    """Return the steps as one stage in tiles where that pays and fits, and else as a Triton launch each."""
+    # For a lone step, tiles would save neither a launch nor any traffic.
     if len(steps) == 1 or layout.channels > _MOST_TILED_CHANNELS:
         return _in_triton(steps)
     height, width = _plane(layout, min(layout.program.steps[index].level for index in steps))
     for side in _TILE_SIDES:
         # A plane that is thinner than the side gets longer tiles of the same area.
-        tile_height, tile_width = max(side, side**2 // width), max(side, side**2 // height)
+        tile_height = max(side, side**2 // width)
+        tile_width = max(side, side**2 // height)
         if tiles := _tiles(layout, steps, math.ceil(height / tile_height), math.ceil(width / tile_width)):
             return [Stage(steps, tiles)]
     return _in_triton(steps)
 
 
 def _larger_levels(layout: Layout, steps: range, first_small: int) -> list[Stage]:
-    tiled_levels = range(sum(_pixels(layout, level) > _MOST_TILED_PIXELS for level in range(first_small)), first_small)
+    """Return the stages of steps at levels before `first_small`: in tiles, or in Triton for the largest planes."""
+    first_tiled = sum(_pixels(layout, level) > _MOST_TILED_PIXELS for level in range(first_small))
+    tiled_levels = range(first_tiled, first_small)
     found = []
     for run, is_tiled in _runs(layout, steps, tiled_levels):
         for piece in _short_enough(layout, run):
@@ -186,9 +202,10 @@ def _larger_levels(layout: Layout, steps: range, first_small: int) -> list[Stage
 
 
 def _with_whole_planes_from(layout: Layout, first_small: int) -> list[Stage] | None:
-    """None if the planes of that level do not fit."""
+    """Return the stages if each plane from level `first_small` on is one tile, or None if those do not fit."""
+    small_levels = range(first_small, layout.recipe.depth + 1)
     found = []
-    for run, is_small in _runs(layout, range(len(layout.program.steps)), range(first_small, layout.recipe.depth + 1)):
+    for run, is_small in _runs(layout, range(len(layout.program.steps)), small_levels):
         if not is_small:
             found += _larger_levels(layout, run, first_small)
             continue
@@ -200,7 +217,9 @@ def _with_whole_planes_from(layout: Layout, first_small: int) -> list[Stage] | N
 
 
 def stages(layout: Layout, has_cuda_kernel: bool) -> list[Stage]:
-    steps, depth = range(len(layout.program.steps)), layout.recipe.depth
+    """Return the program's launches in order. Planes stay whole from the finest level at which they fit."""
+    steps = range(len(layout.program.steps))
+    depth = layout.recipe.depth
     if not has_cuda_kernel or len(layout.recipe.dims) == 3:
         return _in_triton(steps)
     for level in range(depth + 1):

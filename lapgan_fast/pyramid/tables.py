@@ -17,14 +17,14 @@ from lapgan_fast.pyramid import filters
 # A short axis has this many fine samples for each tap, and one more if its length is odd. Its borders then reach
 # nowhere near its middle, also when the matrix is transposed.
 _SAMPLES_PER_TAP = 8
-_FEWEST_TAPS = 5
+_FEWEST_TAPS = 5  # what a filter counts as having if it has fewer, or is not given by taps
 # Matrices that are not periodic grow with their axis. When they have taken this much, all caches start again.
 MOST_CACHED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Output i is the sum over k < length[i] of weights[i, k] * input[first[i] + k]."""
+    """A banded matrix. Output i is the sum over k < length[i] of weights[i, k] * input[first[i] + k]."""
 
     inputs: int
     first: np.ndarray  # [outputs], int64
@@ -34,14 +34,17 @@ class Matrix:
     @staticmethod
     def from_entries(outputs: int, inputs: int, entries: filters.Entries) -> "Matrix":
         row, column, value = np.broadcast_arrays(*entries)
-        row, column, value = row[value != 0], column[value != 0], value[value != 0]
-        first, last = np.full(outputs, inputs), np.full(outputs, -1)
+        nonzero = value != 0
+        row, column, value = row[nonzero], column[nonzero], value[nonzero]
+        first = np.full(outputs, inputs)
+        last = np.full(outputs, -1)
         np.minimum.at(first, row, column)
         np.maximum.at(last, row, column)
         length = np.maximum(last - first + 1, 0)
         first = np.minimum(first, inputs - 1)
         taps = max(int(length.max()), 1)
-        weights = np.bincount(row * taps + column - first[row], value, minlength=outputs * taps)
+        position = row * taps + column - first[row]
+        weights = np.bincount(position, value, minlength=outputs * taps)
         return Matrix(inputs, first, length, weights.reshape(outputs, taps))
 
     @property
@@ -53,7 +56,7 @@ class Matrix:
         return self.weights.shape[1]
 
     def columns(self) -> np.ndarray:
-        """[outputs, taps]: the input that each weight meets. Padding repeats the last input."""
+        """Return the input that each weight multiplies, as [outputs, taps]. Padding repeats the last input."""
         return np.minimum(self.first[:, None] + np.arange(self.taps), self.inputs - 1)
 
     def transposed(self) -> "Matrix":
@@ -61,15 +64,17 @@ class Matrix:
         return Matrix.from_entries(self.inputs, self.outputs, entries)
 
     def dense(self) -> np.ndarray:
-        """[outputs, inputs]"""
+        """Return the whole matrix, [outputs, inputs]."""
         matrix = np.zeros((self.outputs, self.inputs))
         np.add.at(matrix, (np.arange(self.outputs)[:, None], self.columns()), self.weights)
         return matrix
 
     @functools.cached_property
     def exact_in_float32(self) -> bool:
-        """Whether a pass adds at most four bits to an integer."""
-        return bool((self.weights * 16 % 1 == 0).all() and np.abs(self.weights).sum(1).max() <= 1)
+        """Whether applying it to integers needs at most four more bits than they have."""
+        in_sixteenths = (self.weights * 16 % 1 == 0).all()
+        never_grows = np.abs(self.weights).sum(1).max() <= 1
+        return bool(in_sixteenths and never_grows)
 
     @functools.cached_property
     def native(self) -> _core.Table:
@@ -78,7 +83,10 @@ class Matrix:
 
 
 class Table(NamedTuple):
-    """A matrix whose `period` rows at `seam` come `repeats` more times, each time `advance` inputs further on."""
+    """A matrix for an axis of any length, stored as the matrix of a short axis.
+
+    The `period` stored rows from row `seam` on come `repeats` more times, each time `advance` inputs further on.
+    """
 
     stored: Matrix
     seam: int = 0
@@ -95,9 +103,11 @@ class Table(NamedTuple):
         return self.stored.outputs + self.repeats * self.period
 
     def unrolled(self) -> Matrix:
+        """Return the matrix with all its repeats written out."""
         outputs = np.arange(self.outputs)
         skipped = np.clip((outputs - self.seam) // self.period, 0, self.repeats)
-        rows, stored = outputs - skipped * self.period, self.stored
+        rows = outputs - skipped * self.period
+        stored = self.stored
         return Matrix(
             self.inputs, stored.first[rows] + skipped * self.advance, stored.length[rows], stored.weights[rows]
         )
@@ -114,14 +124,17 @@ def identity(length: int) -> Table:
 
 
 def table(operator: str, transposed: bool, name: str, taps: tuple[float, ...], fine: int, coarse: int) -> Table:
-    """Of "reduce" or "expand" between two lengths, for a filter as `filters.describe` gives it."""
+    """Return the table of "reduce" or "expand" between two lengths, for a filter as `filters.describe` gives it."""
     filters.check_sizes(name, fine, coarse)
-    repeats = max(fine - _SAMPLES_PER_TAP * max(len(taps), _FEWEST_TAPS), 0) // 2
+    short_axis = _SAMPLES_PER_TAP * max(len(taps), _FEWEST_TAPS)
+    repeats = max(fine - short_axis, 0) // 2
     if not filters.repeats_every_two(operator, name, fine, coarse):
         repeats = 0
     stored = _matrix(operator, transposed, name, taps, fine - 2 * repeats, coarse - repeats)
-    period, advance = (1, 2) if (operator == "reduce") != transposed else (2, 1)
-    return Table(stored, stored.outputs // 4 * 2, period, advance, repeats)
+    halves = (operator == "reduce") != transposed
+    period, advance = (1, 2) if halves else (2, 1)
+    seam = stored.outputs // 4 * 2  # an even row near the middle
+    return Table(stored, seam, period, advance, repeats)
 
 
 class _Budget:

@@ -14,14 +14,19 @@ from lapgan_fast.pyramid.layout import NOWHERE, Layout, Place
 from lapgan_fast.pyramid.programs import ABSENT, Step
 from lapgan_fast.pyramid.tables import Matrix, identity
 
-_TILE, _WARPS = 128, 1
+# A Triton program is one warp, which takes this many elements at a time, or half as many in float64. More would spread
+# its fixed work further, but need more registers for the rows that it keeps.
+_TILE = 128
+_WARPS = 1
+_NARROW_COLUMNS = 32  # one for each thread; the rest of a tile then goes to further strips
+# A longer strip reads fewer source rows twice, at its top, but leaves fewer programs to run side by side.
 _LONGEST_STRIP = 8
 _ENOUGH_PROGRAMS = 4096  # to fill a large GPU; strips are shortened until there are this many
-_MOST_KEPT_TAPS = 7
+_MOST_KEPT_TAPS = 7  # Longer filters read their rows again for each output, since keeping them takes many registers.
 
 
 def _moves(rows: Matrix, columns: Matrix, advance: int) -> int | None:
-    """How far the kernel's window of rows moves at most from one output to the next, if it can keep one."""
+    """Return how many rows the kernel's window moves at most between two outputs, or None if it cannot keep one."""
     moves = np.diff(rows.first, prepend=rows.first[0])
     if max(rows.taps, columns.taps, moves.max()) > _MOST_KEPT_TAPS or moves.min() < 0:
         return None
@@ -29,21 +34,25 @@ def _moves(rows: Matrix, columns: Matrix, advance: int) -> int | None:
 
 
 class _Tiling(NamedTuple):
-    """Of one step's target. A program takes `columns` elements of `lanes` strips."""
+    """How a step's target is divided. A Triton program takes `columns` elements of `lanes` strips of rows."""
 
     columns: int
     lanes: int
-    strip: int  # its rows
+    strip: int  # the rows of a strip
     programs: int
     scores_per_item: int
 
 
 def _tiling(layout: Layout, step: Step) -> _Tiling:
     depth, height, width = (table.outputs for table in layout.tables(step))
-    planes, width = layout.outer * layout.inner * depth, width * layout.channels
-    columns = _TILE if width > _TILE // 2 and not layout.wide else 32
-    lanes, tiles_across = (_TILE // 2 if layout.wide else _TILE) // columns, cdiv(width, columns)
-    strip = max(1, min(_LONGEST_STRIP, height, planes * height * tiles_across // (lanes * _ENOUGH_PROGRAMS)))
+    planes = layout.outer * layout.inner * depth
+    width *= layout.channels
+    tile = _TILE // 2 if layout.in_float64 else _TILE
+    columns = _TILE if width > _TILE // 2 and not layout.in_float64 else _NARROW_COLUMNS
+    lanes = tile // columns
+    tiles_across = cdiv(width, columns)
+    longest_that_fills_gpu = planes * height * tiles_across // (lanes * _ENOUGH_PROGRAMS)
+    strip = max(1, min(_LONGEST_STRIP, height, longest_that_fills_gpu))
     strips = planes * cdiv(height, strip)
     scores = strips // layout.outer * tiles_across if step.scored else 0
     return _Tiling(columns, lanes, strip, cdiv(strips, lanes) * tiles_across, scores)
@@ -52,7 +61,7 @@ def _tiling(layout: Layout, step: Step) -> _Tiling:
 def _repeated_launch(
     layout: Layout, step: Step, tiling: _Tiling, scores: int, uploads: DeviceTables
 ) -> launch.Repeated:
-    """`scores` is how many all steps have for each outer index."""
+    """Fix every argument of the kernel but its first six. `scores` is how many all steps write for each outer index."""
     layers, rows, columns = tables = layout.tables(step)
     arguments: list[Any] = []
     constants: dict[str, Any] = {}
@@ -73,13 +82,23 @@ def _repeated_launch(
         tiling.programs,
         layout.device,
         *arguments,
-        *(int(layout.recipe.per_item), scores, layout.outer * layout.inner * layers.outputs, layout.inner),
-        *(layers.outputs, rows.inputs, rows.outputs, columns.outputs * layout.channels, tiling.strip),
-        *(step.a, step.b, step.weight, layout.recipe.epsilon),
+        int(layout.recipe.per_item),  # grad_loss_outer
+        scores,  # scores_outer
+        layout.outer * layout.inner * layers.outputs,  # planes
+        layout.inner,  # inner_images
+        layers.outputs,  # depth
+        rows.inputs,  # source_height
+        rows.outputs,  # height
+        columns.outputs * layout.channels,  # width
+        tiling.strip,
+        step.base_scale,
+        step.product_scale,
+        step.weight,
+        layout.recipe.epsilon,
         **constants,
         CHANNELS=layout.channels,
-        MASK_SERVES=layout.channels if step.mask != ABSENT and layout.slots[step.mask].one_channel else 1,
-        MOVES=_moves(rows.stored, columns.stored, rows.advance),
+        CHANNELS_PER_MASK_VALUE=layout.channels if step.mask != ABSENT and layout.slots[step.mask].one_channel else 1,
+        WINDOW_MOVES=_moves(rows.stored, columns.stored, rows.advance),
         FINISH=step.finish.name.lower(),
         LOWEST=lowest,
         HIGHEST=highest,
@@ -90,7 +109,7 @@ def _repeated_launch(
 
 
 def _pointer(tensors: list[Tensor], place: Place, dtype: torch.dtype) -> Tensor | None:
-    """A tensor of this type that starts at the place."""
+    """Return a tensor of this type that starts at the place, from which Triton learns the pointer's type."""
     if place == NOWHERE:
         return None
     tensor = tensors[place.tensor]
@@ -100,16 +119,20 @@ def _pointer(tensors: list[Tensor], place: Place, dtype: torch.dtype) -> Tensor 
 
 
 class TritonStep:
-    """`gpu.Launcher` describes the methods."""
+    """One step as a launch of the Triton kernel. `gpu.Launcher` describes the methods."""
 
     def __init__(self, layout: Layout, step: Step, uploads: DeviceTables) -> None:
-        self._layout, self._step, self._uploads, self._tiling = layout, step, uploads, _tiling(layout, step)
+        self._layout = layout
+        self._step = step
+        self._uploads = uploads
+        self._tiling = _tiling(layout, step)
         self.scores_per_item = self._tiling.scores_per_item
 
-    def bind(self, places: dict[int, Place], gains: Place, scores: Place, scores_stride: int) -> None:
-        layout, slots = self._layout, stages.operands(self._step)
-        self._places = [*(places.get(slot, NOWHERE) for slot in slots), gains, scores]
-        self._types = [*(layout.slots[slot].dtype for slot in slots), layout.arithmetic, layout.arithmetic]
+    def bind(self, places: dict[int, Place], grad_loss: Place, scores: Place, scores_stride: int) -> None:
+        layout = self._layout
+        slots = stages.operands(self._step)
+        self._places = [*(places.get(slot, NOWHERE) for slot in slots), grad_loss, scores]
+        self._types = [*(layout.slots[slot].dtype for slot in slots), layout.compute_dtype, layout.compute_dtype]
         self._launch = _repeated_launch(layout, self._step, self._tiling, scores_stride, self._uploads)
 
     def start(self, tensors: list[Tensor], addresses: list[int], stream: int) -> None:

@@ -60,7 +60,7 @@ def test_masks_and_blending_never_wait(backend, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [(16, 3, 256, 256), (5, 1, 255, 131), (9, 2, 8, 8000), (2, 3, 1080, 1920)], ids=str)
 def test_the_small_levels_of_any_plane_take_two_launches(backend, shape, dtype):
-    recipe = ops.analysis("laplacian", shape, dtype, 7, None, None, "binomial")
+    recipe = ops.pyramid_recipe("laplacian", shape, dtype, 7, None, None, "binomial")
     bound = layout.bind(recipe, layout.specs_of([torch.empty(shape, dtype=dtype, device="meta")]))
     in_cuda = [stage.tiles is not None for stage in stages.stages(bound, has_cuda_kernel=True)]
     assert in_cuda == [False] * (6 if shape[2] == 1080 else 0) + [True, True]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import lapgan_fast as lf
 from lapgan_fast.pyramid import cpu
-from lapgan_fast.pyramid.ops import analysis
+from lapgan_fast.pyramid.ops import pyramid_recipe
 
 CUBIC = lf.Filter([-1, 0, 9, 16, 9, 0, -1], "replicate")
 FUNCTIONS = {
@@ -137,7 +137,7 @@ def test_export(strict):
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_opcheck(memory_format):
     x, y = [torch.rand(2, 3, 9, 8).contiguous(memory_format=memory_format).requires_grad_() for _ in range(2)]
-    recipe = analysis("laplacian", x.shape, x.dtype, 2, None, None, "binomial")
+    recipe = pyramid_recipe("laplacian", x.shape, x.dtype, 2, None, None, "binomial")
     loss = recipe._replace(kind="loss_and_signs", weights=(1.0, 2.0), masked=(False, False))
     for tensors, fields in [([x], recipe), ([x, y], loss)]:
         assert set(torch.library.opcheck(torch.ops.lapgan_fast.pyramid, (tensors, "", *fields)).values()) == {"SUCCESS"}
