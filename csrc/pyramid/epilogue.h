@@ -47,8 +47,8 @@ LF_INLINE T saturated(T value) {
   constexpr bool is_signed = Stored(-1) < 0;
   // A float cannot hold the largest int32, so that type stops at 2^30, which no pyramid of 16-bit images nears.
   constexpr int bits = sizeof(Stored) == 4 ? 30 : 8 * sizeof(Stored) - is_signed;
-  const T lowest = is_signed ? -(1 << bits) : 0;
-  const T highest = (1 << bits) - 1;
+  const T lowest = T(is_signed ? -(1 << bits) : 0);
+  const T highest = T((1 << bits) - 1);
   return min(max(value, lowest), highest);
 }
 
