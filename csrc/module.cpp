@@ -22,8 +22,8 @@ PYBIND11_MODULE(_core, module) {
     names.resize(lf::supported_instruction_sets());
     return names;
   });
-  module.def("current_level", &lf::current_level);
-  module.def("set_level", &lf::set_level);
+  module.def("current_instruction_set", &lf::current_instruction_set);
+  module.def("set_instruction_set", &lf::set_instruction_set);
   module.def("prefer_huge_pages",
              [](std::uintptr_t data, lf::Index bytes) { lf::prefer_huge_pages(reinterpret_cast<void*>(data), bytes); });
   lf::bind_pyramid(module);

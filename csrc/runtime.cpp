@@ -141,9 +141,9 @@ bool has_vnni([[maybe_unused]] int vector_bytes) {
 #endif
 }
 
-int current_level() { return instruction_set; }
+int current_instruction_set() { return instruction_set; }
 
-void set_level(int position) {
+void set_instruction_set(int position) {
   if (position < 0 || position >= supported_instruction_sets())
     throw std::invalid_argument("this CPU lacks that instruction set");
   instruction_set = position;

@@ -54,8 +54,8 @@ class Memory {
 // An instruction set is known by its position in LF_EACH_ISA. A CPU that has one has all before it too.
 int supported_instruction_sets();
 // The position of the instruction set whose kernels run. It starts as the best that the CPU has.
-int current_level();
-void set_level(int position);
+int current_instruction_set();
+void set_instruction_set(int position);
 // Whether the CPU has dot products of bytes for vectors of this width: AVX-VNNI for 32, and AVX512-VNNI for 64.
 bool has_vnni(int vector_bytes);
 

@@ -5,10 +5,10 @@ Memory is passed as integer addresses. Most calls do not check them, because lap
 
 from collections.abc import Sequence
 
-# csrc/runtime.h. A level here is a position in the list of instruction sets.
+# csrc/runtime.h. An instruction set is given by its position in the list of them.
 def instruction_sets() -> list[str]: ...
-def current_level() -> int: ...
-def set_level(level: int, /) -> None: ...
+def current_instruction_set() -> int: ...
+def set_instruction_set(position: int, /) -> None: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
 
 # csrc/scores/histograms.cpp
@@ -36,8 +36,8 @@ class Layout:
         outer: int,
         inner: int,
         channels: int,
-        wide: bool,
-        round: bool,
+        in_float64: bool,
+        rounds: bool,
         per_item: bool,
         epsilon: float,
         /,
@@ -51,8 +51,8 @@ class Step:
         base: int,
         mask: int,
         target: int,
-        a: float,
-        b: float,
+        base_scale: float,
+        product_scale: float,
         finish: int,
         weight: float,
         stage: int,
@@ -61,7 +61,7 @@ class Step:
 
 class Plan:
     def __init__(self, layout: Layout, steps: list[Step], /) -> None: ...
-    def run(self, addresses: list[int], gains: int, losses: int, threads: int, /) -> None: ...
+    def run(self, addresses: list[int], grad_loss: int, losses: int, threads: int, /) -> None: ...
 
 # csrc/cuda: the pyramids' CUDA kernel, and its body on host threads for tests.
 MOST_SHARED_BYTES: int
@@ -80,8 +80,8 @@ class PlaneStep:
         base: int,
         mask: int,
         target: int,
-        a: float,
-        b: float,
+        base_scale: float,
+        product_scale: float,
         weight: float,
         identity: bool,
         finish: int,
@@ -101,7 +101,7 @@ class PlaneStage:
         across: tuple[int, int],
         between: int,
         shared_bytes: int,
-        gains: tuple[int, int],
+        grad_loss: tuple[int, int],
         scores: tuple[int, int],
         scores_stride: int,
     ) -> None: ...

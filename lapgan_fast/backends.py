@@ -28,7 +28,7 @@ DTYPES += (torch.uint8, torch.int16, torch.int8, torch.uint16, torch.int32)
 class _Choice(threading.local):
     """The back end that `backend` has chosen in this thread. An empty name leaves the choice to `resolve`."""
 
-    forced = ""
+    override = ""
 
 
 choice = _Choice()
@@ -50,12 +50,12 @@ def backend(name: str) -> Iterator[None]:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}, not {name!r}")
     if reason := why_missing(name):
         raise RuntimeError(f"the {name} back end is not available: {reason}")
-    before = choice.forced
-    choice.forced = name
+    before = choice.override
+    choice.override = name
     try:
         yield
     finally:
-        choice.forced = before
+        choice.override = before
 
 
 @functools.cache
@@ -121,7 +121,7 @@ def _default_backend(device: torch.device) -> str:
 
 def instruction_set() -> str:
     """Return the name of the instruction set whose CPU kernels run, such as "avx2"."""
-    return _core.instruction_sets()[_core.current_level()]
+    return _core.instruction_sets()[_core.current_instruction_set()]
 
 
 @contextmanager
@@ -129,9 +129,9 @@ def forced_instruction_set(name: str) -> Iterator[None]:
     """Run the CPU kernels of a lower instruction set, in every thread. For tests and benchmarks."""
     if name not in _core.instruction_sets():
         raise RuntimeError(f"this CPU has {', '.join(_core.instruction_sets())}, not {name}")
-    before = _core.current_level()
-    _core.set_level(_core.instruction_sets().index(name))
+    before = _core.current_instruction_set()
+    _core.set_instruction_set(_core.instruction_sets().index(name))
     try:
         yield
     finally:
-        _core.set_level(before)
+        _core.set_instruction_set(before)

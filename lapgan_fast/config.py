@@ -73,11 +73,18 @@ class Settings(_Strict, frozen=True):
     crops: Literal["corners", "random"] = "random"
     mirror: bool = False
     sizes: tuple[Size, ...] | None = None  # the sizes of levels 1, 2 and so on
-    filter: Literal["binomial", "box", "linear", "lapgan"] = "binomial"
+    filter: str = "binomial"
     pixels: Literal["centred", "per-channel", "per-position"] = "centred"  # how the nets' inputs are standardised
     conditional: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     seed: Annotated[int, Field(ge=0)] = 0
+
+    @pydantic.field_validator("filter")
+    @classmethod
+    def _is_named(cls, name: str) -> str:
+        if name not in filters.NAMED:
+            raise ValueError(f"it must be one of {', '.join(filters.NAMED)}, not {name!r}")
+        return name
 
 
 class Role(NamedTuple):

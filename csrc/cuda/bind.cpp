@@ -145,7 +145,7 @@ void bind_planes(py::module_& module) {
   py::class_<StageSlot>(module, "StageSlot").def(py::init<Slot, Place, int, int>());
   py::class_<PlaneStage>(module, "PlaneStage")
       .def(py::init(&plane_stage), py::arg("layout"), py::arg("slots"), py::arg("steps"), py::arg("down"),
-           py::arg("across"), py::arg("between"), py::arg("shared_bytes"), py::arg("gains"), py::arg("scores"),
+           py::arg("across"), py::arg("between"), py::arg("shared_bytes"), py::arg("grad_loss"), py::arg("scores"),
            py::arg("scores_stride"));
   module.attr("MOST_SHARED_BYTES") = kSharedBytes;
   module.attr("MOST_STAGE_STEPS") = PlaneProgram::kMostSteps;

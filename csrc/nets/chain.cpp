@@ -17,10 +17,11 @@ constexpr const PointwiseKernels* kPointwise[] = {LF_EACH_ISA(LF_POINTWISE)};
 // If the CPU has no bfloat16 products, a request for them gets float32 ones, which are then faster and more exact.
 const ConvolutionKernels& convolutions([[maybe_unused]] bool bfloat16) {
 #ifdef LF_WITH_AVX512_BF16
-  if (bfloat16 && kConvolutions[current_level()] == &avx512::kConvolution && __builtin_cpu_supports("avx512bf16"))
+  if (bfloat16 && kConvolutions[current_instruction_set()] == &avx512::kConvolution &&
+      __builtin_cpu_supports("avx512bf16"))
     return avx512_bf16::kConvolution;
 #endif
-  return *kConvolutions[current_level()];
+  return *kConvolutions[current_instruction_set()];
 }
 
 constexpr Index kFloatsPerCacheLine = 16;
@@ -79,7 +80,7 @@ Norm Chain::norm_of(const Stage& stage, const StageTensors& tensors, const float
 void Chain::forward(const float* in, const StageTensors* all_tensors, float* tape, float* out,
                     LayerOptions options) const {
   const ConvolutionKernels& convolution = convolutions(options.bfloat16);
-  const PointwiseKernels& pointwise = *kPointwise[current_level()];
+  const PointwiseKernels& pointwise = *kPointwise[current_instruction_set()];
   const PingPongBuffers spare(tape ? 0 : most_values_);
   std::vector<float> per_channel(2 * batches_ * most_channels_);
   for (std::size_t s = 0; s < stages_.size(); ++s) {
@@ -129,7 +130,7 @@ void Chain::backward(const float* in, const StageTensors* all_tensors, float* ta
                      const float* gradient, float* grad_in, const StageGradients* all_gradients,
                      LayerOptions options) const {
   const ConvolutionKernels& convolution = convolutions(options.bfloat16);
-  const PointwiseKernels& pointwise = *kPointwise[current_level()];
+  const PointwiseKernels& pointwise = *kPointwise[current_instruction_set()];
   const PingPongBuffers spare(most_values_);
   std::vector<float> sums(2 * most_channels_);
   // On entering each stage, `gradient` is that of the stage's result.

@@ -20,7 +20,7 @@ namespace {
 
 #define LF_PARZEN_KERNELS(isa) &isa::kParzen,
 constexpr const ParzenKernels* kKernels[] = {LF_EACH_ISA(LF_PARZEN_KERNELS)};
-const ParzenKernels& kernels() { return *kKernels[current_level()]; }
+const ParzenKernels& kernels() { return *kKernels[current_instruction_set()]; }
 
 // Replaces a positive definite [n, n] matrix by the inverse of its Cholesky factor. LAPACK's result would
 // depend on the number of threads.

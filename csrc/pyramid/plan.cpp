@@ -278,7 +278,8 @@ void Plan::run(const std::vector<Address>& addresses, Address grad_loss, Address
   if (elements_ < kThreadElements) threads = 1;
   const Index groups = layout_.outer * inner_groups_;
   std::vector<double> scores(losses ? groups * tiles_ : 0);
-  const Call call{addresses.data(), grad_loss, losses ? scores.data() : nullptr, kBlockRunners[current_level()]};
+  const Call call{addresses.data(), grad_loss, losses ? scores.data() : nullptr,
+                  kBlockRunners[current_instruction_set()]};
 
   // A thread takes a group through all the stages alone. Images of several tiles are shared where they would leave
   // threads idle, or where scratch for each thread would take much memory.

@@ -83,7 +83,7 @@ def _cubic_kernel(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == torch.float64:
         return torch.addmm(x.new_ones(()), x, y.T, alpha=1 / x.shape[1]).pow_(3)
     # Torch's settings can round its float32 products to TF32 or bfloat16. They have no effect on the back end's.
-    dots = backend_for(choice.forced, x.device).product(x, None, y).dots
+    dots = backend_for(choice.override, x.device).product(x, None, y).dots
     return dots.div_(x.shape[1]).add_(1).pow_(3)
 
 

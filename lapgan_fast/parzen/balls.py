@@ -17,7 +17,7 @@ def pairs_within(x: Tensor, y: Tensor, squared_radius: Tensor) -> Iterator[Pairs
     The radii are float64, and the comparison is strict. Near a radius, distances have the same bits as those of
     `nearest`. So a sample that is a copy of the neighbour which set the radius is never inside.
     """
-    samples = SampleSet(y, x.device, choice.forced)
+    samples = SampleSet(y, x.device, choice.override)
     call = engine.plan_call(samples, None, x, engine.distance_terms(x), tol=None)
     outer = squared_radius * (1 + soundness.BALL_MARGIN)
     inner = squared_radius * (1 - soundness.BALL_MARGIN)

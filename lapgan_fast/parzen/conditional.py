@@ -89,7 +89,7 @@ def squared_distances(x: Tensor, samples: Tensor, in_float64: bool = False) -> T
     """Return differentiable float64 squared distances [M, N] from x [M, ...] to their own samples [M, N, ...]."""
     x = inputs.rows(x)
     samples = samples.reshape(*samples.shape[:2], x.shape[1])
-    arguments = (x, samples, in_float64, choice.forced)
+    arguments = (x, samples, in_float64, choice.override)
     if not dispatch.transforming():
         return torch.ops.lapgan_fast.grouped_distances(*arguments)
     return dispatch.untraced(_Distances.apply)(*arguments)

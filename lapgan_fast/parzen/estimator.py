@@ -194,7 +194,7 @@ class Parzen:
         `ValueError`. `group` and `device` are as for `Parzen`, and the default device is the CPU.
         """
         device = _with_index(device or "cpu")
-        stored = storage.load(Path(path), device, backend_for(choice.forced, device))
+        stored = storage.load(Path(path), device, backend_for(choice.override, device))
         samples = stored.samples.movedim(list(range(len(stored.axes))), stored.axes)
         parzen = cls(samples, group=group, prepare=False, device=device)
         parzen._columns = inputs.Columns(stored.columns)

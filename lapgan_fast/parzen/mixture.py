@@ -76,7 +76,7 @@ class Mixture:
                 sample_set.require_finite()
 
     def sample_set(self) -> SampleSet:
-        return SampleSet(self._rows(self.samples), self.device, choice.forced)
+        return SampleSet(self._rows(self.samples), self.device, choice.override)
 
     def samples_at(self, indices: Tensor) -> Tensor:
         """Return, on our device, the samples at these positions among those of all ranks."""
@@ -166,7 +166,7 @@ class Mixture:
         options = autograd.SumOptions(
             tol=inputs.tolerance(tol, x, y_rows),
             with_displacement=with_displacement,
-            backend_override=choice.forced,
+            backend_override=choice.override,
             preparation_number=self._preparation_number(),
         )
         own_sum = autograd.parzen_sum(x_rows, y_rows, terms, options)
@@ -177,7 +177,7 @@ class Mixture:
     def nearest(self, x: Tensor, k: int, left_out: Tensor | None = None) -> Neighbours:
         """Return each query's k nearest among the samples of all ranks. `left_out` is as for `kernel_sum`."""
         y_rows = self._rows(self.samples)
-        found = autograd.nearest(self._rows(x), y_rows, k, left_out, choice.forced, self._preparation_number())
+        found = autograd.nearest(self._rows(x), y_rows, k, left_out, choice.override, self._preparation_number())
         return self.shards.closest(found)
 
     def _terms(

@@ -49,7 +49,7 @@ def can_fuse(constants: Sequence[Tensor]) -> bool:
     Such a program is not linear. It gives `constants` no gradients, and serves neither torch.func nor other runtimes.
     """
     return not (
-        dispatch.transforming() or dispatch.wants_gradient(constants) or _traced_for_another_runtime(choice.forced)
+        dispatch.transforming() or dispatch.wants_gradient(constants) or _traced_for_another_runtime(choice.override)
     )
 
 

@@ -82,7 +82,7 @@ def blend(
     if dtype.is_floating_point:
         result = result.to(dtype)
     else:
-        result = run(recipe.linear("rounded", dtype, depth=0), choice.forced, [result.detach()])[0]
+        result = run(recipe.linear("rounded", dtype, depth=0), choice.override, [result.detach()])[0]
     return result if isinstance(images[0], Tensor) else result.numpy()
 
 
@@ -207,7 +207,7 @@ def _contribution(
     depth = recipe.depth
 
     def apply(kind: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return run(recipe.linear(kind, compute_dtype, depth), choice.forced, tensors)
+        return run(recipe.linear(kind, compute_dtype, depth), choice.override, tensors)
 
     shares = [_full_size(recipe, share)]
     if depth:

@@ -71,7 +71,7 @@ class CudaStage:
             across=self._extents(self._tiles.across),
             between=self._tiles.between,
             shared_bytes=self._tiles.shared_bytes,
-            gains=grad_loss,
+            grad_loss=grad_loss,
             scores=scores,
             scores_stride=scores_stride,
         )

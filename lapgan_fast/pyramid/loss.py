@@ -94,7 +94,7 @@ def laplacian_loss(
     ):
         pred_spec = (pred.shape, pred.stride(), pred.dtype, pred.device)
         target_spec = (target.shape, target.stride(), target.dtype, target.device)
-        if plain := _plain_loss(choice.forced, pred_spec, target_spec, *options):
+        if plain := _plain_loss(choice.override, pred_spec, target_spec, *options):
             return plain_loss.apply(plain, pred, target)
 
     returns_tensor = isinstance(pred, Tensor)
@@ -107,12 +107,12 @@ def laplacian_loss(
     if mask is not None or recipe.filter == CROPPING:
         recipe, masks = _with_masks(recipe, pred, mask, Preset() if preset is None else PRESETS[preset])
     if variable_weights or not can_fuse(masks):
-        loss = composed_loss(recipe, choice.forced, [pred, target, *masks], variable_weights or recipe.weights)
+        loss = composed_loss(recipe, choice.override, [pred, target, *masks], variable_weights or recipe.weights)
     else:
         # Slopes are kept only for a gradient. An exported program may be asked for one, whatever its examples were.
         if not (dispatch.wants_gradient([pred, target]) or torch.compiler.is_exporting()):
             recipe = recipe.changed(kind="loss")
-        loss = run(recipe, choice.forced, [pred, target, *masks])[0]
+        loss = run(recipe, choice.override, [pred, target, *masks])[0]
     return loss if returns_tensor else loss.numpy()[()]
 
 
@@ -335,7 +335,7 @@ def _mask_levels(recipe: Recipe, mask: Tensor, preset: Preset) -> list[Tensor]:
         for _ in range(depth):
             levels.append(levels[-1][every_second])
     elif depth:
-        coarser = run(recipe.linear("gaussian", mask.dtype, depth), choice.forced, levels)
+        coarser = run(recipe.linear("gaussian", mask.dtype, depth), choice.override, levels)
         levels += [level.clamp(min=0) for level in coarser]  # Negative taps can undershoot.
     return levels
 

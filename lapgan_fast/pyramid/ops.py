@@ -64,7 +64,7 @@ def pyr_up(
     """
     image = arrays.image(x, dims, "x")
     if add is None:
-        result = run(_expand_recipe(image.shape, image.dtype, size, dims, filter), choice.forced, (image,))[0]
+        result = run(_expand_recipe(image.shape, image.dtype, size, dims, filter), choice.override, (image,))[0]
     else:
         result = _expand_onto(arrays.tensor(add, "add"), image, size, dims, filter)
     return result if image is x else result.numpy()
@@ -84,7 +84,7 @@ def _expand_onto(base: Tensor, x: Tensor, size: Size | None, dims: Dims, filter:
         base = base.expand(common)
     dtype = None if x.is_floating_point() or base.is_floating_point() else x.dtype
     recipe = _reconstruct_recipe(tuple(positions), filter, dtype, (base.shape, base.dtype), (x.shape, x.dtype))
-    return run(recipe, choice.forced, (base, x))[0]
+    return run(recipe, choice.override, (base, x))[0]
 
 
 @profiled
@@ -146,12 +146,12 @@ def _pyramid(
     """
     if is_plain(image) and not image.requires_grad:
         spec = (image.shape, image.stride(), image.dtype, image.device)
-        executable = _pyramid_executable(kind, choice.forced, *spec, levels, sizes, dims, filter)
+        executable = _pyramid_executable(kind, choice.override, *spec, levels, sizes, dims, filter)
         if executable:
             return executable([image])
     recipe = pyramid_recipe(kind, image.shape, image.dtype, levels, sizes, dims, filter)
     if recipe.depth:
-        return [*run(recipe, choice.forced, (image,))]
+        return [*run(recipe, choice.override, (image,))]
     return [image.to(recipe.dtype, copy=True)] if kind == "laplacian" else []
 
 
@@ -187,7 +187,7 @@ def reconstruct(
     bands = list(bands)
     if is_plain(*bands) and not wants_gradient(bands):
         specs = [(band.shape, band.stride(), band.dtype, band.device) for band in bands]
-        if executable := _reconstruct_executable(choice.forced, dims, filter, dtype, *specs):
+        if executable := _reconstruct_executable(choice.override, dims, filter, dtype, *specs):
             return executable([*bands])[0]
     finest, *others = bands
     tensors = [arrays.image(finest, dims, "bands"), *[arrays.tensor(band, "bands") for band in others]]
@@ -195,7 +195,7 @@ def reconstruct(
         dims, filter, arrays.torch_type(dtype), *[(band.shape, band.dtype) for band in tensors]
     )
     if recipe.depth:
-        result = run(recipe, choice.forced, tensors)[0]
+        result = run(recipe, choice.override, tensors)[0]
     elif recipe.dtype.is_floating_point:
         result = tensors[0].to(recipe.dtype, copy=True)
     else:

@@ -150,7 +150,7 @@ class Scheduler(ExitStack):
     def train(self, loops: Sequence[LevelLoop], stop: Stop, bars: Bars) -> None:
         """Train these levels for one round. After a signal, or an error in one level, the others save and stop."""
         cores = torch.get_num_threads()
-        backend = backends.choice.forced
+        backend = backends.choice.override
         jobs = [
             _Job(loop, loop.steps(stop, bars), self._streams[loop.level], self._allotment.threads[loop.level])
             for loop in loops
@@ -158,7 +158,7 @@ class Scheduler(ExitStack):
         queue = _Queue(jobs, cores)
 
         def work() -> None:
-            backends.choice.forced = backend  # `lf.backend` holds only in the caller's thread.
+            backends.choice.override = backend  # `lf.backend` holds only in the caller's thread.
             try:
                 queue.work()
             except BaseException as error:

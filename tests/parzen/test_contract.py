@@ -63,7 +63,7 @@ def test_the_bound_never_exceeds_the_distance(backend, slow_backend, kind, scale
         pytest.skip("the reference does not screen")
     x, y = truth.draw(kind, 10, 100 if slow_backend else 600, 520)
     x, y = torch.cat([x, y[:6]]) * scale, y * scale
-    samples = SampleSet(y, y.device, backends.choice.forced)
+    samples = SampleSet(y, y.device, backends.choice.override)
     centre, exact = samples.measure().centre, truth.distances(x, y).T
     projection = index.fit_projection(samples, centre, 96)
     assert torch.linalg.matrix_norm(projection.basis.double(), 2) <= 1 + 1e-6

@@ -40,7 +40,7 @@ def test_gradients_over_many_chunks(method, backend, slow_backend, pairs, monkey
         pytest.skip("only the CPU's screens and streams keep pairs")
     (queries, samples), shape = ((6, 30), JobShape(4, 17)) if slow_backend else ((21, 130), JobShape(8, 50))
     x, y = truth.draw("smooth", queries, samples, 7)
-    loops, second_passes = backend_for(backends.choice.forced, x.device), []
+    loops, second_passes = backend_for(backends.choice.override, x.device), []
     monkeypatch.setattr(loops, "job_shape", lambda *_: shape)
     monkeypatch.setattr(loops, "pair_job_shape", lambda *_: second_passes.append(1) or shape)
     monkeypatch.setattr(tuning, "KEPT_CHUNK_VALUES", 7 * 9)

@@ -20,7 +20,7 @@ from lapgan_fast.parzen.samples import SampleSet
 def test_a_back_end_sees_remote_samples_only_as_small_copies(method, slow_backend, monkeypatch):
     """The two devices are one here. tests/gpu/test_device.py has the real thing."""
     x, y = (rows.requires_grad_() for rows in truth.draw("smooth", 4, 50 if slow_backend else 130, 7))
-    loops, seen = backend_for(backends.choice.forced, x.device), []
+    loops, seen = backend_for(backends.choice.override, x.device), []
     monkeypatch.setattr(SampleSet, "is_remote", True)
     monkeypatch.setattr(tuning, "MOST_COPIED_VALUES", 30 * 7)
     monkeypatch.setattr(tuning, "KEPT_CHUNK_VALUES", 30 * 7)

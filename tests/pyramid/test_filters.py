@@ -7,6 +7,7 @@ from torch.nn.functional import interpolate
 from torch.testing import assert_close
 
 import lapgan_fast as lf
+from lapgan_fast.config import Settings
 from lapgan_fast.pyramid import filters, tables
 
 
@@ -37,6 +38,9 @@ def test_one_entry_adds_a_filter_of_taps(monkeypatch):
     assert lf.laplacian_loss(pred, target, filter="tent") == lf.laplacian_loss(pred, target, filter=tent)
     with pytest.raises(ValueError, match="lapgan, tent or"):
         lf.pyr_down(pred, filter="teepee")
+    assert Settings(filter="tent").filter == "tent"
+    with pytest.raises(ValueError, match="lapgan, tent, not"):
+        Settings(filter="teepee")
 
 
 @pytest.mark.parametrize("name", filters.NAMED)
