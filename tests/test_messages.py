@@ -28,11 +28,13 @@ def test_arguments_become_options(message, expected):
 
 
 def test_the_library_names_no_option():
+    """In a message, that is. A docstring may name a whole command, between backticks."""
     found = [
         f"{path.name}: {node.value}"
         for path in PACKAGE.rglob("*.py")
         if path.parent.name != "commands"
         for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and re.search(r"(^|\s)--[a-z]", node.value)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if re.search(r"(^|[\s`])--[a-z]", re.sub(r"`lapgan-fast [^`]*`", "", node.value))
     ]
     assert not found

@@ -60,7 +60,7 @@ class FeatureScorer:
             self._train = train[spread_indices(len(train), counts.encoded_train)]
 
     def score(self, subject: Subject) -> dict[str, Any]:
-        """Return the subject's scores under their keys in `--json`."""
+        """Return the subject's scores under their keys in the JSON report."""
         if isinstance(subject, RealControl):
             return self.score_real_control()
         samples = self._samples[subject]

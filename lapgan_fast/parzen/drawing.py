@@ -25,7 +25,7 @@ def draw(mixture: Mixture, n: int, sigma: Bandwidths, seed: int | None, log_weig
     compute_dtype = torch.promote_types(centres.dtype, torch.float32)
     deviation = deviation.to(compute_dtype).reshape(deviation.numel(), *[1] * (centres.ndim - 1))
     noise = torch.randn(centres.shape, generator=generator, dtype=compute_dtype, device="cpu").to(mixture.device)
-    draws = centres + deviation * noise
+    draws = noise.mul_(deviation).add_(centres)
     return draws.to(centres.dtype) if centres.is_floating_point() else draws
 
 

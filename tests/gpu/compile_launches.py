@@ -26,6 +26,7 @@ def report(launch, capability):
     ptx = compiled.asm["ptx"]
     return {
         "kernel": name,
+        "capability": capability,
         "about": str([launch["signature"], launch["constants"]]),
         "shared": compiled.metadata.shared,
         "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
@@ -35,4 +36,5 @@ def report(launch, capability):
 
 
 launches = pickle.loads(Path(sys.argv[1]).read_bytes())
-print(json.dumps([report(launch, int(sys.argv[2])) for launch in launches]))
+capabilities = [int(argument) for argument in sys.argv[2:]]
+print(json.dumps([report(launch, capability) for launch in launches for capability in capabilities]))

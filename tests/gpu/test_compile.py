@@ -104,9 +104,8 @@ def parzen_calls(monkeypatch):
     return of_rows | {"screen", "byte_screen", "dense", "sum_tile", "count", "expand", "sum_listed"}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("calls", [pyramid_calls, parzen_calls])
-def test_kernels_fit_and_do_not_spill(calls, capability, monkeypatch, tmp_path):
+def test_kernels_fit_and_do_not_spill(calls, monkeypatch, tmp_path):
     launches, start = {}, launch.launch
 
     def recording(kernel, programs, device, *arguments, **keywords):
@@ -121,7 +120,7 @@ def test_kernels_fit_and_do_not_spill(calls, capability, monkeypatch, tmp_path):
     with lf.backend("triton"), torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         expected = calls(monkeypatch)
     (tmp_path / "launches").write_bytes(pickle.dumps(list(launches.values())))
-    command = [sys.executable, Path(__file__).with_name("compile_launches.py"), tmp_path / "launches", str(capability)]
+    command = [sys.executable, Path(__file__).with_name("compile_launches.py"), tmp_path / "launches", "80", "90"]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     reports = json.loads(result.stdout)

@@ -206,8 +206,8 @@ def test_kill_and_ctrl_c_lose_nothing(command, cli, tmp_path):
     # Imports take most of a short command's time, so the commands are forked from a process that has done them.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "lapgan_fast.training.trainer"])
-    run, arguments = tmp_path / "broken", [*command, "--steps", "60"]
-    argv = ["lapgan-fast", *map(str, arguments), "--out", str(run), "--checkpoint-seconds", "0"]
+    run, endless = tmp_path / "broken", [*command, "--steps", 10**6]
+    argv = ["lapgan-fast", *map(str, endless), "--out", str(run), "--checkpoint-seconds", "0"]
     for number in (signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGKILL):
         before = step(run, 1)
         process = context.Process(target=exec, args=(COMMAND, {"argv": argv}))
@@ -218,6 +218,7 @@ def test_kill_and_ctrl_c_lose_nothing(command, cli, tmp_path):
         os.kill(process.pid, number)
         process.join(60)
         assert process.exitcode == (-9 if number == signal.SIGKILL else 130) and step(run, 1) > before
+    arguments = [*command, "--steps", max(step(run, 0), step(run, 1)) + 5]
     cli(*arguments, "--out", run)
     cli(*arguments, "--out", tmp_path / "whole")
     assert_same(run, tmp_path / "whole")

@@ -46,10 +46,13 @@ def test_border_gradient(backend):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_first_and_second_derivatives(backend, name):
+def test_first_and_second_derivatives(backend, slow_backend, name):
     x = torch.rand(5, 6, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(FUNCTIONS[name], x, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
-    assert gradgradcheck(FUNCTIONS[name], x, fast_mode=True, check_fwd_over_rev=True)
+    # Forward mode, batches and missing gradients reach a back end as the same programs, so the interpreter skips them.
+    routes = not (slow_backend and backend == "triton")
+    options = {"fast_mode": True, "check_undefined_grad": routes}
+    assert gradcheck(FUNCTIONS[name], x, check_forward_ad=routes, check_batched_grad=routes, **options)
+    assert gradgradcheck(FUNCTIONS[name], x, check_fwd_over_rev=routes, **options)
 
 
 def test_third_derivative():
