@@ -104,7 +104,6 @@ def machine() -> dict[str, Any]:
         "cpu": "{}, family {} model {}".format(*sum(fields, [])) if all(fields) else platform.processor(),  # noqa: RUF017
         "instruction_set": backends.instruction_set(),
         "threads": torch.get_num_threads(),
-        "huge_pages_in_torch": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "python": platform.python_version(),
         "versions": {name: installed[name] for name in PEERS if name in installed},
